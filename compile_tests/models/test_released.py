@@ -1,0 +1,54 @@
+"""Does what each release stored still give the outputs that it gave then?
+
+Never regenerate a folder in `checkpoints`: users have files like it. Add one for each release.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+
+import lfattn
+
+FOLDERS = sorted((Path(__file__).parent / "checkpoints").glob("release-*/*"))
+TEXTS = [" ".join(f"w{i}" for i in range(words)) for words in (90, 30)]
+every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def load(folder):
+    is_sentence_model = (folder / "modules.json").exists()
+    kind = SentenceTransformer if is_sentence_model else None
+    return lfattn.from_pretrained(folder, model_class=kind)
+
+
+def check(model, folder):
+    inputs = load_file(folder / "expected.safetensors")
+    expected = inputs.pop("expected")
+    found = model(**inputs) if inputs else model.encode(TEXTS, convert_to_tensor=True)
+    found = found if isinstance(found, torch.Tensor) else found[0]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@every_folder
+def test_a_saved_folder(folder, tmp_path):
+    model = load(folder)
+    check(model, folder)
+    model.save_pretrained(str(tmp_path))
+    check(load(tmp_path), folder)
+
+
+@every_folder
+def test_a_pickled_model(folder, tmp_path):
+    model = torch.load(folder / "model.pickle", weights_only=False)
+    check(model, folder)
+    assert lfattn.describe(model) == lfattn.describe(load(folder))
+    model.save_pretrained(str(tmp_path))
+    check(load(tmp_path), folder)
+    assert not lfattn.describe(lfattn.unpatch(model)).patched
+
+
+@pytest.mark.parametrize("folder", [x for x in FOLDERS if (x / "program.pt2").exists()])
+def test_an_exported_program(folder):
+    check(torch.export.load(folder / "program.pt2").module(), folder)
