@@ -31,8 +31,16 @@ __all__ = [
     "use_backend",
 ]
 
+
+def _install(module: str) -> None:
+    importlib.import_module(module).install()
+
+
 on_import("torch.utils.flop_counter", flops.register)
 on_import("torch.distributed.tensor", lambda: importlib.import_module("lfattn.sharding"))
+# So that patched checkpoints load through these libraries' own functions.
+on_import("transformers.modeling_utils", lambda: _install("lfattn.hf.storage.hooks"))
+on_import("peft", lambda: _install("lfattn.hf.storage.adapters"))
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from examples.character_lm.model import CharacterModel
 from examples.character_lm.presets import PRESETS, Preset
 from examples.coreference import __main__ as coreference
 from examples.coreference import conll
-from lfattn.hf import attention
+from lfattn.hf.runtime import attention
 
 WORDS = "one two small large water stone house river walks finds keeps under over with and".split()  # noqa: SIM905
 

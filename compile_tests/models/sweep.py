@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 import lfattn
 from compile_tests.support.models import pair_mask, tiny, tokens
 from compile_tests.support.tools import ROOT
-from lfattn.hf.families import REFUSED
-from lfattn.hf.target import Target
+from lfattn.hf.models.table import REFUSED
+from lfattn.hf.patching.target import Target
 from lfattn.table import format_table
 
 TEXT_TYPES = """

@@ -14,7 +14,7 @@ from transformers import BertModel
 
 import lfattn
 from lfattn import cli
-from lfattn.hf.settings import FORMAT_VERSION
+from lfattn.hf.patching.entry import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "checkpoints"
 
@@ -44,7 +44,7 @@ def edit(folder, change):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"format_version": 99}, "has format 99, and this release reads up to 1. Upgrade"),
+        ({"format_version": 99}, "has format 99, and this release reads up to 2. Upgrade"),
         ({"format_version": "1"}, "damaged: format_version is '1'"),
         ({"format_version": True}, "damaged: format_version is True"),
         ({"windw": 4}, "damaged: 'windw' is unknown"),

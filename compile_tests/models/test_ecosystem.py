@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from examples.long_document import default_text
 from lfattn.cli import main
-from lfattn.hf import attention
+from lfattn.hf.runtime import attention
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
 
@@ -162,8 +162,6 @@ def test_sentence_transformer_reads_further_and_reloads(tmp_path):
     model.save(str(tmp_path))
     again = lfattn.from_pretrained(tmp_path, model_class=SentenceTransformer, device="cpu")
     assert_close(again.encode(texts, convert_to_tensor=True), found)
-    with pytest.raises(ValueError, match=r"lfattn\.from_pretrained"):
-        SentenceTransformer(str(tmp_path))
 
 
 def test_convert_then_a_pipeline_past_512_tokens(tmp_path):

@@ -71,10 +71,11 @@ def test_generate_and_reload(model_type, tmp_path):
     other = long | {"global_attention_mask": torch.eye(2, 120).long().roll(50, 1)}
     assert not torch.equal(logits(model, long)[0], logits(model, other)[0])
     model.save_pretrained(tmp_path)
-    for again in (lfattn.from_pretrained(tmp_path), pickle.loads(pickle.dumps(model))):
+    for again in (
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path),
+        pickle.loads(pickle.dumps(model)),
+    ):
         assert_close(logits(again, long), logits(model, long))
-    with pytest.raises(ValueError, match=r"lfattn\.from_pretrained"):
-        AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -203,15 +204,13 @@ def test_a_seq2seq_encoder_follows_its_models_config_but_stays_patched():
     assert_close(model(**inputs).encoder_hidden_states[-1], expected)
 
 
-def test_a_model_built_around_a_patched_encoder_is_not_saved_without_the_patch(tmp_path):
+def test_a_model_built_around_a_patched_encoder_is_saved_with_the_patch(tmp_path):
     decoder = tiny(
         "bert", transformers.AutoModelForCausalLM, is_decoder=True, add_cross_attention=True
     )
     model = transformers.EncoderDecoderModel(
         encoder=lfattn.patch(tiny("bert"), window=4), decoder=decoder
     )
-    with pytest.raises(ValueError, match="holds a patched encoder but is not patched itself"):
-        model.save_pretrained(tmp_path)
-    lfattn.patch(model, window=4).eval().save_pretrained(tmp_path)
+    model.eval().save_pretrained(tmp_path)
     inputs = tokens(100)
     assert_close(lfattn.from_pretrained(tmp_path).encoder(**inputs)[0], model.encoder(**inputs)[0])

@@ -17,6 +17,7 @@ from transformers import (
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
+from lfattn.hf.runtime import subclass
 
 every_type = pytest.mark.parametrize(
     "model_type", ["albert", "bert", "distilbert", "electra", "roberta", "xlm-roberta"]
@@ -208,8 +209,6 @@ def test_save_and_load_in_a_new_process(tmp_path):
         print(type(model).__name__)
     """
     assert run_python(code, tmp_path) == "RobertaForMaskedLM"
-    with pytest.raises(ValueError, match=r"lfattn\.from_pretrained"):
-        AutoModel.from_pretrained(tmp_path)
     head = AutoModelForSequenceClassification
     classifier = lfattn.from_pretrained(tmp_path, model_class=head, num_labels=3)
     assert classifier(**inputs).logits.shape == (2, 3)
@@ -314,10 +313,14 @@ def test_patching_the_base_model_is_saved_with_its_head(tmp_path):
     assert not hasattr(model.config, "lfattn")
 
 
-def test_a_patched_config_builds_no_stock_model():
-    model = lfattn.patch(tiny("bert"))
-    with pytest.raises(ValueError, match=r"lfattn\.from_pretrained"):
-        AutoModel.from_config(model.config)
+def test_a_patched_config_builds_a_patched_model():
+    model, inputs = lfattn.patch(tiny("bert"), window=4, global_projections=True), tokens(100)
+    config, kind = model.config, subclass.stock_class(type(model))
+    as_json = type(config).from_dict(config.to_dict())
+    for twin in (AutoModel.from_config(config), kind(as_json), type(model)(config=config)):
+        twin.eval().load_state_dict(model.state_dict())
+        assert torch.equal(hidden(twin, **inputs), hidden(model, **inputs))
+    assert not lfattn.describe(type(model)(tiny("bert").config)).patched
 
 
 class OwnHead(BertPreTrainedModel):

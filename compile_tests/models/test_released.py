@@ -23,12 +23,16 @@ def load(folder):
     return lfattn.from_pretrained(folder, model_class=kind)
 
 
-def check(model, folder):
-    inputs = load_file(folder / "expected.safetensors")
-    expected = inputs.pop("expected")
+def outputs(model, folder, length=None):
+    saved = load_file(folder / "expected.safetensors")
+    inputs = {name: x[:, :length] for name, x in saved.items() if name != "expected"}
     found = model(**inputs) if inputs else model.encode(TEXTS, convert_to_tensor=True)
-    found = found if isinstance(found, torch.Tensor) else found[0]
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    return found if isinstance(found, torch.Tensor) else found[0]
+
+
+def check(model, folder):
+    expected = load_file(folder / "expected.safetensors")["expected"]
+    torch.testing.assert_close(outputs(model, folder), expected, atol=1e-4, rtol=1e-4)
 
 
 @every_folder
@@ -46,7 +50,8 @@ def test_a_pickled_model(folder, tmp_path):
     assert lfattn.describe(model) == lfattn.describe(load(folder))
     model.save_pretrained(str(tmp_path))
     check(load(tmp_path), folder)
-    assert not lfattn.describe(lfattn.unpatch(model)).patched
+    stock = [lfattn.unpatch(x) for x in (model, load(folder))]
+    torch.testing.assert_close(*(outputs(x, folder, 60) for x in stock), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("folder", [x for x in FOLDERS if (x / "program.pt2").exists()])

@@ -3,7 +3,7 @@
 import pytest
 
 from compile_tests.models import sweep
-from lfattn.hf import attention
+from lfattn.hf.runtime import attention
 
 
 @pytest.mark.filterwarnings("ignore:window .* is wider")

@@ -1,42 +1,77 @@
 """Write a long version of a Hugging Face encoder, with its tokenizer."""
 
 import argparse
+import json
+import shutil
 from pathlib import Path
-from typing import Any
+
+_OPTIONS = ("max_length", "window", "global_tokens", "global_projections")
+_MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
+_SENTENCE_FILES = (_MODULES, _LIMITS, "config_sentence_transformers.json")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A model that is already converted keeps the settings that you leave out."
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--max-length", type=int, help="default: 4096")
     parser.add_argument("--window", type=int, help="default: 512")
-    parser.add_argument("--global-tokens", choices=("ends", "first", "none"), default="ends")
-    parser.add_argument("--global-projections", action="store_true")
+    parser.add_argument("--global-tokens", choices=("ends", "first", "none"), help="default: ends")
+    parser.add_argument("--global-projections", action="store_true", default=None)
 
 
 def run(options: argparse.Namespace) -> None:
     import transformers
-    from transformers.utils.hub import has_file
+    from safetensors import SafetensorError
 
     from lfattn import hf
-    from lfattn.hf.loading import check_folder
+    from lfattn.hf.storage import loading, staging
 
     if options.out.exists() and (options.out.is_file() or any(options.out.iterdir())):
         raise ValueError(f"{options.out} exists, and would be overwritten. Name a new folder.")
-    check_folder(options.model)
+    loading.check_folder(options.model)
     config = transformers.AutoConfig.from_pretrained(options.model)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     # The class that it was saved from, so that its head is kept.
-    stock = getattr(
-        transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel
-    )
-    if stock is transformers.AutoModel:
+    name = (config.architectures or ["AutoModel"])[0]
+    if not hasattr(transformers, name):
         print("Its class is not one of transformers', so only the encoder is kept, with no head.")
-    if has_file(options.model, "modules.json"):
-        print("Its Sentence Transformers pooling is not kept. To keep it, patch and save that.")
-    model = (hf if hasattr(config, "lfattn") else stock).from_pretrained(options.model)
-    names = ("max_length", "window", "global_tokens", "global_projections")
-    hf.patch(model, tokenizer=tokenizer, **{name: getattr(options, name) for name in names})
-    model.save_pretrained(options.out)
-    tokenizer.save_pretrained(options.out)
-    print(f"{hf.describe(model)}\n\nLoad it with lfattn.from_pretrained({str(options.out)!r}).")
+    model = getattr(transformers, name, transformers.AutoModel).from_pretrained(options.model)
+    given = {name: x for name in _OPTIONS if (x := getattr(options, name)) is not None}
+    hf.patch(model, tokenizer=tokenizer, **{**hf.describe(model).options, **given})
+    try:
+        with staging.staged(options.out) as stage:
+            has_pooling = _copy_sentence_modules(options.model, stage, tokenizer.model_max_length)
+            model.save_pretrained(stage)
+            tokenizer.save_pretrained(stage)
+    except SafetensorError as error:
+        raise OSError(f"The weights could not be written to {options.out}: {error}") from error
+    loader = "import lfattn, then SentenceTransformer" if has_pooling else "lfattn.from_pretrained"
+    print(f"{hf.describe(model)}\n\nLoad it with {loader}({str(options.out)!r}).")
+
+
+def _copy_sentence_modules(source: str, out: Path, length: int) -> bool:
+    """Whether it is a Sentence Transformers model, whose pooling lies in files of its own."""
+    from huggingface_hub import snapshot_download
+    from transformers.utils.hub import cached_file
+
+    listing = cached_file(source, _MODULES, _raise_exceptions_for_missing_entries=False)
+    if listing is None:
+        return False
+    folder = Path(listing).parent
+    modules = [x["path"] for x in json.loads(Path(listing).read_bytes()) if x["path"]]
+    if not Path(source).is_dir():
+        wanted = [*_SENTENCE_FILES, *(f"{name}/*" for name in modules)]
+        folder = Path(snapshot_download(source, allow_patterns=wanted))
+    for name in (*_SENTENCE_FILES, *modules):
+        if not (out / name).resolve().is_relative_to(out.resolve()):
+            raise ValueError(f"{listing} names {name!r}, which lies outside the model's folder.")
+        if (folder / name).is_dir():
+            shutil.copytree(folder / name, out / name, copy_function=shutil.copyfile)
+        elif (folder / name).exists():
+            shutil.copyfile(folder / name, out / name)
+    if (out / _LIMITS).exists():
+        limits = json.loads((out / _LIMITS).read_bytes())
+        if "max_seq_length" in limits:
+            (out / _LIMITS).write_text(json.dumps(limits | {"max_seq_length": length}, indent=2))
+    return True

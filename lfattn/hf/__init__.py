@@ -1,8 +1,23 @@
 """Everything that knows about transformers. It computes no attention itself."""
 
-from lfattn.hf.description import describe
-from lfattn.hf.inputs import Collator, question_mask
-from lfattn.hf.loading import from_pretrained
-from lfattn.hf.patching import patch, unpatch
+# Importing this calls `storage.hooks`, which must not find the modules below half loaded.
+import transformers.modeling_utils  # noqa: F401
 
-__all__ = ["Collator", "describe", "from_pretrained", "patch", "question_mask", "unpatch"]
+from lfattn.hf.api import patch, unpatch
+from lfattn.hf.collating import Collator, question_mask
+from lfattn.hf.description import describe
+from lfattn.hf.storage import pickles
+from lfattn.hf.storage.loading import from_pretrained
+from lfattn.hf.storage.stub import SavedConfig
+
+__all__ = [
+    "Collator",
+    "SavedConfig",
+    "describe",
+    "from_pretrained",
+    "patch",
+    "question_mask",
+    "unpatch",
+]
+
+pickles.install()

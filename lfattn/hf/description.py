@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from lfattn.hf.projections import has_global
-from lfattn.hf.search import targets
-from lfattn.hf.settings import GlobalTokens
+from lfattn.hf.patching.search import targets
+from lfattn.hf.runtime.projections import has_global
+from lfattn.hf.runtime.settings import LAYER_OPTIONS, GlobalTokens
 from lfattn.table import format_table
+
+_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections", "max_length")
 
 
 class LayerDescription(NamedTuple):
@@ -26,6 +29,8 @@ class Description:
     patched: bool
     max_length: int | None
     layers: tuple[LayerDescription, ...]
+    # The arguments with which `patch` would give it this attention again.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -48,23 +53,22 @@ class Description:
 
 def describe(model: nn.Module) -> Description:
     """The attention of each encoder layer. Prints as a table."""
-    target, *others = targets(model)
+    (target, _), *others = targets(model)
     if others:
         raise ValueError(f"model holds {1 + len(others)} models. Describe each on its own.")
-    state = target.state
     layers = [LayerDescription(window) for window in target.own_windows()]
-    if state is not None:
-        separate = has_global(target.attention[0])
-        layers = [
-            LayerDescription(None)
-            if pattern is None
-            else LayerDescription(
-                pattern[:2],
+    if target.state is None:
+        return Description(target.type, False, target.tables.limit, tuple(layers))
+    settings = target.settings()
+    for at, ((module, _), layer) in enumerate(zip(target.runs(), target.layers(), strict=True)):
+        if layer is not None and (pattern := layer.pattern) is not None:
+            rule = settings.rule if layer.has_globals else "none"
+            layers[at] = LayerDescription(
+                (pattern.left, pattern.right),
                 pattern.dilation,
                 pattern.block,
-                state.rule if has_globals else "none",
-                separate,
+                rule,
+                has_global(module),
             )
-            for pattern, has_globals, _ in state.layers
-        ]
-    return Description(target.type, state is not None, target.positions.length, tuple(layers))
+    options = {name: getattr(settings, name) for name in _OPTIONS}
+    return Description(target.type, True, target.tables.limit, tuple(layers), options)

@@ -1,0 +1,44 @@
+"""T5's and MPNet's position biases as the op's tables, in place of the stock N x N tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lfattn.hf.models.own_attention import self_attention
+from lfattn.hf.runtime.subclass import Inputs, Stock
+
+if TYPE_CHECKING:
+    from transformers.models.longt5.modeling_longt5 import LongT5LocalAttention
+    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+_MPNET_REACH = 128  # fixed in the model's code
+
+
+def t5(module: T5Attention, inputs: Inputs, stock: Stock) -> Tensor:
+    """The stock bias of one query in the middle of its keys. Farther keys share the last bucket."""
+    reach = module.relative_attention_max_distance
+    sizes = {"query_length": 1, "key_length": 2 * reach + 1, "past_seen_tokens": reach}
+    bias: Tensor = stock.run(inputs | sizes)
+    return bias[0, :, 0]
+
+
+def mpnet(module: MPNetEncoder, inputs: Inputs, _: Stock) -> Tensor:
+    offset = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=inputs["x"].device)
+    bias: Tensor = module.relative_attention_bias(module.relative_position_bucket(offset))
+    return bias.T
+
+
+def longt5(module: LongT5LocalAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Tensor]:
+    bias = inputs.get("position_bias")
+    if bias is None:
+        reach = module.relative_attention_max_distance
+        offset = torch.arange(-reach, reach + 1, device=module.o.weight.device)
+        bucket = module._relative_position_bucket(
+            offset, True, module.relative_attention_num_buckets, reach
+        )
+        bias = module.relative_attention_bias(bucket).T
+    return self_attention(module, inputs["hidden_states"], 1.0, bias), bias

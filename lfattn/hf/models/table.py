@@ -1,0 +1,169 @@
+"""What is special about each model type: a row of data, and at most a few lines."""
+
+import functools
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lfattn.hf.models import albert, big_bird, deberta, longformer, position_tables, relative_bias
+from lfattn.hf.models import own_attention as own
+from lfattn.hf.runtime.family import FAMILIES, Family, Reach
+from lfattn.hf.runtime.subclass import Around, Inputs
+
+
+def _either_side(name: str, module: nn.Module) -> Reach | None:
+    reach = getattr(module, name)
+    return (reach, reach) if reach else None
+
+
+def _flash_window(module: nn.Module) -> Reach | None:
+    reach = _either_side("sliding_window", module)
+    return reach and (reach[0] - 1, reach[1] - 1)
+
+
+def _t5gemma2_window(module: nn.Module) -> Reach | None:
+    width = _either_side("sliding_window", module)
+    return width and ((width[0] - 1) // 2, width[1] // 2)
+
+
+def _pad_by_id(module: PreTrainedModel, inputs: Inputs) -> None:
+    if inputs.get("attention_mask") is None and inputs.get("input_ids") is not None:
+        inputs["attention_mask"] = inputs["input_ids"] != module.config.pad_token_id
+
+
+def _pad_by_length(module: PreTrainedModel, inputs: Inputs) -> None:
+    lengths, ids = inputs.get("lengths"), inputs.get("input_ids")
+    tokens = inputs.get("inputs_embeds") if ids is None else ids
+    if lengths is None and ids is not None:
+        lengths = (ids != module.config.pad_index).sum(1)
+    if inputs.get("attention_mask") is None and lengths is not None and tokens is not None:
+        inputs["attention_mask"] = (
+            torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        )
+
+
+def _ignore_mask(module: PreTrainedModel, inputs: Inputs) -> None:
+    inputs["attention_mask"] = None  # as the stock encoder does
+
+
+def _odd_config(config: PreTrainedConfig) -> str | None:
+    for name, reason in (
+        ("causal", "it is set up as a decoder"),
+        ("use_prompt", "its prompts add keys that are not tokens"),
+        ("quant_mode", "its integer softmax is another function"),
+        ("talking_head", "it mixes heads around the softmax"),
+    ):
+        if getattr(config, name, False):
+            return f"with {name}=True, {reason}"
+    if getattr(config, "encoder_attention_type", "local") != "local":
+        return "its transient global keys are not tokens"
+    return None
+
+
+def _own(*classes: str, forward: Around = own.plain) -> Family:
+    return Family(classes, forward, refuses=_odd_config)
+
+
+def _each(types: str, family: Family) -> dict[str, Family]:
+    return dict.fromkeys(types.split(), family)
+
+
+_LEARNED = ("embed_positions", position_tables.learned)
+_GENERATED = ("embed_positions", position_tables.generated)
+_DEBERTA = _own("DisentangledSelfAttention")._replace(
+    methods={"get_attention_mask": deberta.nothing, "get_rel_pos": deberta.nothing},
+    pinned=("max_relative_positions",),
+)
+_BIG_BIRD = Family(
+    ("BigBirdSelfAttention", "BigBirdBlockSparseAttention"),
+    own.plain,
+    switch=big_bird.switch,
+    needs_window=big_bird.needs_window,
+)
+_LONGFORMER = Family(
+    ("LongformerSelfAttention", "LEDEncoderSelfAttention"),
+    own.plain,
+    functools.partial(_either_side, "one_sided_attn_window_size"),
+    read_masks=longformer.read_masks,
+)
+
+FAMILIES |= {
+    **_each(
+        "distilbert esmc eurobert gte layoutlm markuplm mobilebert nomic_bert splinter", Family()
+    ),
+    **_each(
+        """bert camembert data2vec-text electra ernie esm roberta roberta-prelayernorm roc_bert
+        xlm-roberta xlm-roberta-xl xmod""",
+        Family(splits=True),
+    ),
+    **_each("bart blenderbot blenderbot-small marian mbart pegasus plbart", Family(table=_LEARNED)),
+    **_each("jina_embeddings_v3 tipsv2_text_model", Family(capped=True)),
+    **_each("t5 mt5 umt5 switch_transformers", Family(methods={"compute_bias": relative_bias.t5})),
+    **_each("seamless_m4t seamless_m4t_v2", Family(within="text_encoder", table=_GENERATED)),
+    **_each("modernbert ultrabert neomme openai_privacy_filter", Family(own_window=_flash_window)),
+    **_each("modernvbert ultravbert", Family(within="text_model", own_window=_flash_window)),
+    "albert": Family(
+        schedule=albert.schedule, methods={"AlbertTransformer.forward": albert.run_layers}
+    ),
+    "clip_text_model": Family(causal=True, splits=True),
+    "m2m_100": Family(table=_GENERATED),
+    "t5gemma": Family(
+        own_window=functools.partial(_either_side, "sliding_window"), read_masks=_pad_by_id
+    ),
+    "t5gemma2": Family(within="text_model", own_window=_t5gemma2_window),
+    "vit": Family(text=False),
+    "wav2vec2": Family(within="encoder", text=False),
+    "whisper": Family(text=False, read_masks=_ignore_mask),
+    # Those with an attention class of their own.
+    **_each("flaubert xlm", _own("MultiHeadAttention")._replace(read_masks=_pad_by_length)),
+    "big_bird": _BIG_BIRD,
+    "bigbird_pegasus": _BIG_BIRD._replace(
+        attention=("BigBirdPegasusSelfAttention", "BigBirdPegasusBlockSparseAttention"),
+        table=_LEARNED,
+    ),
+    "deberta": _DEBERTA._replace(forward=deberta.first_version),
+    "deberta-v2": _DEBERTA._replace(forward=deberta.second_version),
+    "fsmt": _own("Attention", forward=own.time_first)._replace(table=_GENERATED, capped=False),
+    "ibert": _own("IBertSelfAttention", forward=own.ibert),
+    "led": _LONGFORMER._replace(
+        run=longformer.run_led, length="max_encoder_position_embeddings", table=_LEARNED
+    ),
+    "lilt": _own("LiltSelfAttention", forward=own.lilt),
+    "longformer": _LONGFORMER._replace(
+        run=longformer.run_longformer, read_head=longformer.default_globals
+    ),
+    "longt5": _own("LongT5LocalAttention", forward=relative_bias.longt5)._replace(
+        own_window=functools.partial(_either_side, "local_radius")
+    ),
+    "megatron-bert": _own("MegatronBertSelfAttention"),
+    "mpnet": _own("MPNetSelfAttention")._replace(
+        methods={"compute_position_bias": relative_bias.mpnet}
+    ),
+    "mvp": _own("MvpAttention")._replace(table=_LEARNED),
+    "prophetnet": _own("ProphetNetAttention", forward=own.prophetnet)._replace(
+        table=("position_embeddings", position_tables.prophetnet)
+    ),
+    "rembert": _own("RemBertSelfAttention"),
+    "roformer": _own("RoFormerSelfAttention", forward=own.roformer),
+    "squeezebert": _own("SqueezeBertSelfAttention", forward=own.squeezebert),
+    "tapas": _own("TapasSelfAttention"),
+}
+
+REFUSED = {
+    "bros": "its scores depend on the boxes of every pair of tokens",
+    "canine": "it also attends over a downsampled sequence, which masks don't describe",
+    "convbert": "half of its heads are convolutions, computed inside its attention module",
+    "fnet": "it has no attention",
+    "funnel": "it pools its queries, so they and the keys differ in length",
+    "layoutlmv3": "its bias depends on the 2-D distance of every pair of tokens",
+    "luke": "it uses other queries for each pairing of words and entities",
+    "mra": "it approximates attention with blocks chosen from the data",
+    "nllb-moe": "its expert router reads the attention mask over pairs of tokens",
+    "nystromformer": "it approximates attention with landmarks",
+    "pegasus_x": "its global states are not tokens of the input",
+    "perceiver": "its latents attend to the input, which is not self-attention",
+    "reformer": "it chooses keys by hashing",
+    "xlnet": "its scores depend on segment pairs and on unbounded offsets",
+    "yoso": "it has no softmax: it estimates attention by hashing",
+}

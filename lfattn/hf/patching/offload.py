@@ -1,0 +1,46 @@
+"""Reads and copies weights that Accelerate may hold elsewhere, with a hook to fetch them."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import nn
+
+_HOOK = "_hf_hook"
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@contextlib.contextmanager
+def loaded(module: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for part in module.modules():
+            if _HOOK in vars(part):
+                from accelerate.utils import align_module_device
+
+                stack.enter_context(align_module_device(part))
+        yield
+
+
+def keep_resident(module: nn.Module) -> None:
+    """Its weights were replaced, so the hook must not fetch the old ones."""
+    hook = vars(module).get(_HOOK)
+    for each in getattr(hook, "hooks", [hook]):
+        if getattr(each, "offload", False):
+            each.offload = False
+
+
+def resident_copy(module: _Module) -> _Module:
+    with loaded(module):
+        twin = copy.deepcopy(module, hooks_in(module))
+    for part in twin.modules():
+        if _HOOK in vars(part):
+            for name in (_HOOK, "forward", "_old_forward"):
+                delattr(part, name)
+    return twin
+
+
+def hooks_in(module: nn.Module) -> dict[int, object]:
+    """A memo for `deepcopy`: a hook refers to all the offloaded weights."""
+    hooks = (vars(part).get(_HOOK) for part in module.modules())
+    return {id(hook): hook for hook in hooks if hook is not None}

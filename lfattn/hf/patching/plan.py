@@ -1,0 +1,186 @@
+"""A patch, worked out in full before it is applied, so that applying it can't fail."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lfattn.hf.patching import entry, layers, offload
+from lfattn.hf.patching.target import Target
+from lfattn.hf.runtime import config_view, forward, projections, subclass
+from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.state import LAYERS, STATE, State
+
+
+class Plan:
+    """`heads` are the other models that hold the same encoder."""
+
+    def __init__(
+        self, target: Target, settings: Settings, heads: Sequence[PreTrainedModel] = ()
+    ) -> None:
+        target.check_unwrapped()
+        self.target, self.settings, self.heads = target, settings, heads
+        self.layers = layers.planned(settings, target.own_windows(), target.heads)
+        self._check_rule()
+
+        tables, stock = target.tables, settings.stock_length
+        self.length = tables.length
+        if stock is not None and settings.max_length is not None:
+            self.length = max(settings.max_length, stock)
+        if self.length != tables.length and not tables.can_grow:
+            if tables.limit is not None:
+                raise target.refusal(
+                    f"its scaled rotary positions fix its length at {stock}. Leave max_length out"
+                )
+            self.length = tables.length
+        self.resize = tables.resized(self.length, stock or 1)
+        self.projections = [self._projections(module) for module in target.attention]
+
+    def warnings(self) -> Iterator[str]:
+        target, settings, stock = self.target, self.settings, self.settings.stock_length
+        patterns = [layer.pattern for layer in self.layers if layer.pattern]
+        widest = max((x.left + x.right + x.block - 1 for x in patterns), default=0)
+        if stock and self.length and target.tables.tables and min(widest, self.length) > stock:
+            yield (
+                f"window {widest} is wider than the {stock} positions that the model was "
+                "trained on. Quality collapses there until it is fine-tuned."
+            )
+        if target.tables.tables and (self.length or 0) < (target.tables.length or 0):
+            yield (
+                f"max_length={settings.max_length} drops the model's positions from "
+                f"{self.length} to {target.tables.length}, and any training that they had."
+            )
+        if target.state and target.state.added_projections and not settings.global_projections:
+            yield (
+                "Patching again without global_projections=True drops the model's global "
+                "projections."
+            )
+        named = layers.numbered(settings.layers, len(self.layers))
+        for option in ("dilation", "block"):
+            rewritten = [
+                layer.number
+                for layer, own in zip(self.layers, target.own_windows(), strict=True)
+                if own and not layers.is_replaced(settings, own)
+                if option not in named.get(layer.number, {})
+            ]
+            value = getattr(settings, option)
+            if rewritten and max(value if isinstance(value, list) else [value]) > 1:
+                yield (
+                    f"{option}={value} also changes the windows that layers {rewritten} were "
+                    f"trained with. To spare them, set it by layer with layers={{n: {{{option!r}: "
+                    f"{value}}}}} instead."
+                )
+
+    def apply(self) -> None:
+        target, family, tables = self.target, self.target.family, self.target.tables
+        config = strip(target, self.heads)
+        for name in family.pinned:
+            if hasattr(target.attention[0], name):
+                setattr(config, name, getattr(target.attention[0], name))
+        self.resize(config)
+
+        for module in target.encoder.modules():
+            if _holds_config(module):
+                vars(module)["config"] = config_view.view_of(vars(module)["config"])
+            for key, around in family.methods.items():
+                owner, _, name = key.rpartition(".")
+                classes = [cls.__name__ for cls in type(module).__mro__]
+                if hasattr(type(module), name) and (not owner or owner in classes):
+                    subclass.extend(module, {name: around})
+        for (module, run), layer in zip(target.runs(), self.layers, strict=True):
+            vars(module).setdefault(LAYERS, {})[run] = layer
+        for module, added in zip(target.attention, self.projections, strict=True):
+            for name, projection in added.items():
+                module.add_module(name, projection)
+            if family.forward or added:
+                subclass.extend(module, {"forward": family.forward or projections.around_attention})
+        if family.table is not None:
+            subclass.extend(getattr(target.encoder, family.table[0]), {"forward": family.table[1]})
+        if family.switch is not None:
+            family.switch(target.encoder, True)
+
+        spare = None if tables.limit is None else (tables.size or 0) - tables.limit
+        depth, added_any = len(self.layers), any(self.projections)
+        state = State(self.settings, target.row, depth, tables.first, spare, added_any)
+        vars(target.encoder)[STATE] = state
+        if len(subclass.forwards_of(target.encoder)) > 1:
+            methods, beneath = {"forward": forward.around_head}, forward.around_encoder
+            subclass.extend(target.encoder, methods, forward.KEYWORDS, beneath)
+        else:
+            subclass.extend(target.encoder, {"forward": forward.around_encoder}, forward.KEYWORDS)
+        record = entry.of_encoder(Target(target.model))
+        entry.attach(config, record)
+        for head in (target.model, *self.heads):
+            adopt(head, target.encoder, record)
+
+    def _projections(self, module: nn.Module) -> dict[str, nn.Module]:
+        names, state = projections.names_in(module), self.target.state
+        if not self.settings.global_projections:
+            return {}
+        if not names:
+            raise self.target.refusal("global_projections=True needs separate linear projections")
+        if projections.has_global(module) and not (state and state.added_projections):
+            return {}  # it has its own
+        return {
+            name + projections.SUFFIX: getattr(module, name + projections.SUFFIX, None)
+            or offload.resident_copy(getattr(module, name))
+            for name in names
+        }
+
+    def _check_rule(self) -> None:
+        rule = self.settings.global_tokens
+        if rule not in (self.settings.rule, "ends"):
+            raise ValueError(
+                f"global_tokens={rule!r} needs window=, since this model has windows and a rule "
+                "of its own. Or pass global_attention_mask= with each call."
+            )
+        size = getattr(self.target.config, "vocab_size", 0)
+        for token in () if isinstance(rule, str) else rule:
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"global_tokens holds id {token}, outside the vocabulary of {size}. "
+                    "Take ids from the model's tokenizer."
+                )
+
+
+def adopt(head: PreTrainedModel, encoder: nn.Module, record: entry.Entry) -> None:
+    entry.attach(head.config, record)
+    if head is not encoder:
+        subclass.extend(head, {"forward": forward.around_head}, forward.KEYWORDS)
+
+
+def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedConfig:
+    """Undo all of a patch but the positions. Returns the encoder's config, no longer shared."""
+    if target.state is not None and target.family.switch is not None:
+        target.family.switch(target.encoder, False)
+    for module in target.attention if target.state and target.state.added_projections else ():
+        for name in projections.names_in(module) if projections.has_global(module) else ():
+            delattr(module, name + projections.SUFFIX)
+
+    models = (target.model, *heads)
+    for module in (*models, *target.encoder.modules()):
+        subclass.restore(module)
+        for name in (STATE, LAYERS):
+            vars(module).pop(name, None)
+        if _holds_config(module):
+            vars(module)["config"] = config_view.viewed(vars(module)["config"])
+
+    copies: dict[int, object] = {}
+    for module in dict.fromkeys(module for model in models for module in model.modules()):
+        # A view that is left belongs to another encoder, patched on its own.
+        if _holds_config(module) and not subclass.is_extended(module.config):
+            config = copy.deepcopy(vars(module)["config"], copies)
+            vars(module)["config"] = entry.detach(config, "eager")
+    return copy.deepcopy(target.config, copies)
+
+
+def own_config(target: Target) -> None:
+    """Gives the encoder a config apart from its model's, so that only its table is resized."""
+    copies: dict[int, object] = {}
+    for module in filter(_holds_config, target.encoder.modules()):
+        vars(module)["config"] = copy.deepcopy(vars(module)["config"], copies)
+
+
+def _holds_config(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), PreTrainedConfig)

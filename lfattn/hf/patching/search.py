@@ -1,0 +1,82 @@
+"""Finds the models to patch, given a module that is one, holds some, or lies within one."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import cast
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.errors import UnsupportedModelError
+from lfattn.hf.patching.target import Target, sides
+from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
+from lfattn.hf.runtime.state import patched_encoders, state_of
+
+
+def targets(model: object) -> list[tuple[Target, list[PreTrainedModel]]]:
+    """One for each encoder, with the other heads that share it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch module, got a {type(model).__name__}. "
+            "Pass what AutoModel.from_pretrained returns, or a pipeline's .model."
+        )
+    found: dict[nn.Module, tuple[Target, list[PreTrainedModel]]] = {}
+    for head in dict.fromkeys(head for inner in _outermost(model) for head in _heads_of(inner)):
+        target = Target(head)
+        if target.encoder in found:
+            found[target.encoder][1].append(head)
+        else:
+            found[target.encoder] = target, []
+    if not found:
+        raise UnsupportedModelError(
+            f"lfattn can't patch this {type(model).__name__}: it holds no transformers model. "
+            "Call lfattn.sliding_window in its attention instead."
+        )
+    return list(found.values())
+
+
+def patched_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Target]]:
+    """The outermost models that each hold one patched encoder, by their names in `module`."""
+    encoders = patched_encoders(module)
+    if isinstance(module, PreTrainedModel) and encoders:
+        with contextlib.suppress(UnsupportedModelError if state_of(module) is None else ()):  # type: ignore[arg-type]
+            target = Target(module)
+            if [target.encoder] == encoders:
+                yield path, target
+                return
+    if state_of(module) is not None:
+        raise ValueError(
+            f"This {type(module).__name__} was patched as part of another model, or has gained "
+            "other attention since. Call lfattn.patch on the whole model again."
+        )
+    for name, child in module._modules.items() if encoders else ():
+        if child is not None:
+            yield from patched_parts(child, f"{path}.{name}".lstrip("."))
+
+
+def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child)
+
+
+def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
+    """The outermost models that this one is the only encoder of, or else itself.
+
+    They share its config, and must take its keywords. Modules don't know their parents, so only the
+    garbage collector can find them.
+    """
+    heads = []
+    for other in gc.get_objects() if model.base_model is model else ():
+        if issubclass(type(other), PreTrainedModel) and "_modules" in vars(other):
+            held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
+            if model in held:
+                within = FAMILIES.get(other.config.model_type, UNKNOWN).within
+                part = getattr(other, within, None) if within else sides(other)[0]
+                alone = held == [model] and other.config.model_type == model.config.model_type
+                if alone or part is model:
+                    heads += _heads_of(cast(PreTrainedModel, other))
+    return heads or [model]

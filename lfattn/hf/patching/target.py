@@ -1,0 +1,183 @@
+"""The parts of one model that a patch touches, as they are at this moment."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lfattn.errors import UnsupportedModelError
+from lfattn.hf.models.table import REFUSED
+from lfattn.hf.patching import layers
+from lfattn.hf.patching.tables import Tables, unwrapped
+from lfattn.hf.runtime import subclass
+from lfattn.hf.runtime.attention import head_count
+from lfattn.hf.runtime.config_view import viewed
+from lfattn.hf.runtime.family import FAMILIES, UNKNOWN, Family, Reach, Run
+from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.state import Layer, layers_of, state_of
+
+_INPUTS = {"input_ids", "pixel_values", "input_features"}
+_WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
+
+
+class DecoderError(UnsupportedModelError):
+    """The model has no encoder."""
+
+
+class Target:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        side, decoder = sides(model)
+        self.type = _type_of(model, side)
+        self.row = self.type if self.type in FAMILIES else None
+        for name, module in model.named_modules():
+            if unwrapped(name).rpartition(".")[2] == self.family.within:
+                side = module
+                break
+        self.attention = _attention_in(side, self.family)
+        # A row describes transformers' own code, not a remote model that borrows its type's name.
+        if self.row is None or not self._fits_row():
+            self.row, self.attention = None, _attention_in(side, UNKNOWN)
+            if self.type in REFUSED and not (self.attention and self.has_foreign_attention):
+                raise self.refusal(REFUSED[self.type])
+
+        self.encoder = self._innermost(side)
+        self.state = state_of(self.encoder)
+        self.config: PreTrainedConfig = viewed(vars(self.encoder).get("config", model.config))
+        self._check()
+        tied = decoder is not None and getattr(decoder, "config", model.config) is self.config
+        self.decoder = decoder if tied else None
+        self.tables = Tables(self.encoder, self.decoder, self.config, self.family)
+        length = self.tables.length
+        stock = self.state.settings.stock_length if self.state else length
+        self.stock_length = min(stock, length) if stock and length else stock
+
+    @property
+    def family(self) -> Family:
+        return UNKNOWN if self.row is None else FAMILIES[self.row]
+
+    @property
+    def has_foreign_attention(self) -> bool:
+        return not all(type(x).__module__.startswith("transformers.") for x in self.attention)
+
+    @property
+    def heads(self) -> int:
+        try:
+            return head_count(self.attention[0])
+        except AttributeError:
+            return head_count(self.encoder)
+
+    def runs(self) -> list[Run]:
+        """One for each layer."""
+        if self.family.schedule is not None:
+            return self.family.schedule(self.config, self.attention)
+        return [(module, 0) for module in self.attention]
+
+    def own_windows(self) -> list[Reach | None]:
+        find = self.family.own_window
+        return [None if find is None else find(module) for module, _ in self.runs()]
+
+    def layers(self) -> list[Layer | None]:
+        return [layers_of(module).get(run) for module, run in self.runs()]
+
+    def settings(self) -> Settings:
+        """What would give a stock model of this shape the attention that this one has now."""
+        assert self.state is not None
+        asked = self.state.settings
+        found = dataclasses.replace(
+            asked,
+            layers=layers.exceptions(asked, self.own_windows(), self.layers()),
+            max_length=self.tables.length if self.tables.can_grow else None,
+            stock_length=self.stock_length,
+        )
+        return (
+            found if found.max_length else dataclasses.replace(found, max_length=asked.max_length)
+        )
+
+    def refusal(self, reason: str, kind: type[Exception] = UnsupportedModelError) -> Exception:
+        return kind(f"lfattn can't patch this {self.type!r} model: {reason}.")
+
+    def _fits_row(self) -> bool:
+        if not self.attention:
+            return False
+        try:
+            return self.family.own_window is None or bool(
+                [*map(self.family.own_window, self.attention)]
+            )
+        except AttributeError:
+            return False
+
+    def _innermost(self, side: nn.Module) -> nn.Module:
+        """The last module on the way down that takes the input and holds every attention module."""
+        found, attention = side, set(self.attention)
+        for name, module in side.named_modules():
+            forwards = (subclass.signature_of(cls.forward) for cls in subclass.forwards_of(module))
+            if not unwrapped(name) or (
+                attention
+                and attention <= set(module.modules())
+                and any(_INPUTS & set(forward.names) for forward in forwards)
+            ):
+                found = module
+        return found
+
+    def _check(self) -> None:
+        family, config = self.family, self.config
+        if reason := family.refuses and family.refuses(config):
+            raise self.refusal(reason)
+        if not self.attention:
+            raise self.refusal(
+                "lfattn has no row for it, and it doesn't use transformers' attention interface"
+            )
+        causal = any(getattr(m, "is_causal", False) for m in self.attention) and not family.causal
+        if getattr(config, "is_decoder", False) or causal:
+            raise self.refusal(
+                "it is set up as a decoder, and only encoders are patched", DecoderError
+            )
+        inner = (m for m in self.encoder.modules() if isinstance(m, PreTrainedModel))
+        holders = [m for m in inner if not set(self.attention).isdisjoint(m.modules())]
+        if len(set(holders) - {self.encoder}) > 1:
+            raise self.refusal("it holds several encoders. Patch each on its own")
+        if family.own_window is None and (self.row is None or self.has_foreign_attention):
+            for name in _WINDOW_SETTINGS:
+                if getattr(config, name, None):
+                    raise self.refusal(
+                        f"its config sets {name}, which each model reads its own way"
+                    )
+
+    def check_unwrapped(self) -> None:
+        touched = {self.model, self.encoder, *self.attention}
+        for module in (self.model, *self.encoder.modules()):
+            is_ours = module in touched or hasattr(type(module), "_lfattn_stock")
+            if is_ours and not subclass.can_extend(module):
+                name = type(module).__name__
+                raise self.refusal(f"another library has wrapped its {name}. Patch it before that")
+
+
+def sides(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
+    """A seq2seq model's encoder and decoder. Any other model is all encoder."""
+    for module in model.modules():
+        children = dict(module.named_children())
+        for prefix in ("", "text_"):
+            if f"{prefix}encoder" in children and f"{prefix}decoder" in children:
+                return children[f"{prefix}encoder"], children[f"{prefix}decoder"]
+    return model, None
+
+
+def _type_of(model: PreTrainedModel, side: nn.Module) -> str:
+    """A wrapper, such as EncoderDecoderModel, goes by its encoder. So does a head given another."""
+    inner = [m for m in side.modules() if isinstance(m, PreTrainedModel)]
+    types = [m.config.model_type for m in (model, *(inner if side is not model else ()))]
+    known = [name for name in types if name in FAMILIES or name in REFUSED]
+    rows = [state.row for state in map(state_of, side.modules()) if state and state.row]
+    return (rows or known or types)[0]
+
+
+def _attention_in(side: nn.Module, family: Family) -> list[nn.Module]:
+    def matches(module: nn.Module) -> Iterator[bool]:
+        if family.attention:
+            return (cls.__name__ in family.attention for cls in type(module).__mro__)
+        forwards = subclass.forwards_of(module)
+        return ("ALL_ATTENTION_FUNCTIONS" in subclass.names_used(cls) for cls in forwards)
+
+    return [module for module in side.modules() if any(matches(module))]

@@ -1,0 +1,38 @@
+"""One call of a patched encoder, as its attention layers find it."""
+
+import torch
+from torch import Tensor
+
+from lfattn.hf.runtime import masks
+from lfattn.hf.runtime.scope import Scope, Slot
+from lfattn.hf.runtime.state import State
+from lfattn.hf.runtime.subclass import Inputs
+
+
+class EncoderCall(Scope):
+    def __init__(self, state: State, inputs: Inputs, splits: bool, is_foreign: bool) -> None:
+        super().__init__(state.depth)
+        self.state, self.inputs, self.splits, self.is_foreign = state, inputs, splits, is_foreign
+        self.known_layout: masks.Layout | None = None
+        self.positions: Tensor | None = None  # for a table that takes no `position_ids`
+
+    def read_layout(self, tokens: Tensor) -> masks.Layout:
+        """An encoder of audio or images doesn't show its length until it reaches attention."""
+        layout = masks.read(self.inputs, tokens, self.state.settings, self.splits)
+        if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing
+            self.known_layout = layout
+        return layout
+
+
+CALLS = Slot()
+
+
+def current_call() -> EncoderCall:
+    call = CALLS.read()
+    if not isinstance(call, EncoderCall):
+        raise ValueError(
+            "lfattn's attention was reached from outside a patched model. Call the whole model, "
+            "or its base model, rather than its stack of layers. If it was loaded with "
+            "attn_implementation='lfattn', load it without, then call lfattn.patch(model)."
+        )
+    return call

@@ -1,0 +1,53 @@
+"""A view of a config that always names our attention, and shares every other setting with it.
+
+Only the encoder's modules hold views, so a decoder with the same config keeps its own attention.
+"""
+
+import copy
+
+from transformers import PreTrainedConfig
+
+from lfattn.hf.runtime.subclass import is_extended, lookalike, once_each
+
+IMPLEMENTATION = "lfattn"
+_CHOICE = "_attn_implementation_internal"
+
+
+def view_of(config: PreTrainedConfig) -> PreTrainedConfig:
+    view = object.__new__(_view_class(type(config)))
+    object.__setattr__(view, "__dict__", vars(config))
+    object.__setattr__(view, "_lfattn_viewed", config)
+    return view
+
+
+def viewed(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config behind a view, or `config` if it is none."""
+    behind: PreTrainedConfig = config._lfattn_viewed if is_extended(config) else config
+    return behind
+
+
+def stock_implementation(config: object) -> str:
+    return vars(config).get(_CHOICE) or ""
+
+
+@once_each
+def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
+    def choose(self: PreTrainedConfig, implementation: str | None) -> None:
+        if implementation != IMPLEMENTATION:
+            vars(self)[_CHOICE] = implementation
+
+    def copy_of(self: PreTrainedConfig) -> PreTrainedConfig:
+        """Models copy their config to change it for one layer, so this must share nothing."""
+        twin = copy.copy(viewed(self))
+        setattr(twin, _CHOICE, IMPLEMENTATION)
+        return twin
+
+    members = {
+        "__slots__": ("_lfattn_viewed",),
+        "__new__": lambda cls, *args, **settings: stock(*args, **settings),
+        "__reduce_ex__": lambda self, protocol: (view_of, (self._lfattn_viewed,)),
+        "__copy__": copy_of,
+        "__eq__": lambda self, other: self._lfattn_viewed == viewed(other),
+        _CHOICE: property(lambda self: IMPLEMENTATION, choose),
+    }
+    return lookalike(stock, members)

@@ -1,0 +1,106 @@
+"""What a patched model does around its stock `forward`: check the input, and open the scopes."""
+
+from torch import Tensor, nn
+
+from lfattn.hf.runtime import input_checks, masks, positions, subclass
+from lfattn.hf.runtime.call import CALLS, EncoderCall
+from lfattn.hf.runtime.config_view import stock_implementation
+from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
+from lfattn.hf.runtime.scope import Scope, Slot
+from lfattn.hf.runtime.state import STATE, State
+from lfattn.hf.runtime.subclass import Inputs, Stock
+
+KEYWORDS = ("global_attention_mask", "seq_idx")
+_FOR_ENCODER = (*KEYWORDS, "cu_seq_lens_q")
+_OURS = (*_FOR_ENCODER, "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class _HeadCall(Scope):
+    """The keywords that a head was given for its encoder, and may not pass on."""
+
+    def __init__(self, keywords: Inputs) -> None:
+        super().__init__(1)
+        self.keywords, self.deliveries = keywords, 0
+
+
+_HEAD_CALLS = Slot()
+
+
+def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    """Also stands around a subclass's `forward` that calls the encoder's through `super()`."""
+    names, takes_any, is_foreign = stock.signature
+    family = FAMILIES.get(getattr(head.config, "model_type", ""), UNKNOWN)
+    if family.read_head is not None and not is_foreign:
+        family.read_head(head, inputs)
+    ours = {x: inputs[x] for x in _FOR_ENCODER if x not in names and inputs.get(x) is not None}
+    sees_them = is_foreign and takes_any
+    if not sees_them:
+        inputs = {k: x for k, x in inputs.items() if k in names or k not in _FOR_ENCODER}
+    if not ours or inputs.get("encoder_outputs") is not None:
+        return stock.run(inputs)
+    call = _HeadCall(ours)
+    result = _HEAD_CALLS.run(call, lambda: stock.run(inputs))
+    if call.deliveries > 1 or (call.deliveries == 0 and not sees_them):
+        raise ValueError(
+            f"{next(iter(ours))} fits one run of the encoder, and this head made "
+            f"{call.deliveries}. Add it to the head's forward, and pass it to the encoder there."
+        )
+    return result
+
+
+def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    state: State = getattr(encoder, STATE)
+    family, (names, _, is_foreign) = state.family, stock.signature
+    _take_from_head(inputs)
+    input_checks.refuse_options(encoder, inputs, family.causal)
+    passed = {k: x for k, x in inputs.items() if k not in _OURS or (is_foreign and k in names)}
+    if family.read_masks is not None:
+        family.read_masks(encoder, inputs)
+    splits = not is_foreign and (family.splits or _had_flash_attention(encoder))
+    call = EncoderCall(state, inputs, splits, is_foreign)
+
+    tokens = inputs.get("input_ids")
+    tokens = inputs.get("inputs_embeds") if tokens is None else tokens
+    if family.text and tokens is not None:  # without, the stock model says what is missing
+        input_checks.check_batched(tokens)
+        call.known_layout = layout = masks.read(inputs, tokens, state.settings, splits)
+        given = inputs.get("position_ids") if "position_ids" in names else None
+        input_checks.warn_of_packing(inputs, layout.masks, state.first_position)
+        placed = _checked(encoder, state, tokens, positions.place(inputs, given, layout, state))
+        if placed is not None and "position_ids" in names:
+            passed["position_ids"] = placed
+        elif placed is not None and family.table is not None:
+            call.positions, table = placed, getattr(encoder, family.table[0])
+            if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
+                subclass.extend(table, {"forward": family.table[1]})
+        elif placed is not None:
+            _checked(encoder, state, tokens, None)
+    run = None if is_foreign or tokens is None else family.run
+    return CALLS.run(call, lambda: stock.run(passed) if run is None else run(encoder, passed))
+
+
+def _take_from_head(inputs: Inputs) -> None:
+    head = _HEAD_CALLS.read()
+    if isinstance(head, _HeadCall):
+        missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}
+        if missing:
+            inputs.update(missing)
+            head.deliveries += 1
+
+
+def _had_flash_attention(encoder: nn.Module) -> bool:
+    """With that, transformers splits by `position_ids` in every family."""
+    return hasattr(encoder, "config") and "flash" in stock_implementation(encoder.config)
+
+
+def _checked(
+    encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None
+) -> Tensor | None:
+    """Sees that all positions exist. The config follows the table when that is resized."""
+    if state.spare_positions is None:
+        return placed
+    limit = getattr(encoder.config, state.family.length) - state.spare_positions
+    if placed is not None:
+        return input_checks.checked_positions(placed, limit + state.first_position)
+    input_checks.check_length(tokens, limit)
+    return None

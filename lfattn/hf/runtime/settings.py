@@ -1,0 +1,87 @@
+"""What `patch` was asked for, checked, as plain Python values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from lfattn.checks import MAX_LENGTH
+from lfattn.pattern import Dilation, Window, as_integer
+
+GLOBAL_RULES = ("ends", "first", "none")
+LAYER_OPTIONS = ("window", "dilation", "block")
+
+GlobalTokens = str | tuple[int, ...]
+Exceptions = Mapping[int, Mapping[str, int | Sequence[int]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    window: Window | None  # None for the model's own
+    dilation: Dilation = 1
+    block: int = 1
+    layers: Exceptions = dataclasses.field(default_factory=dict)
+    global_tokens: GlobalTokens = "ends"
+    global_projections: bool = False
+    max_length: int | None = None
+    every_layer: bool = False  # `window` also replaces the windows that layers were trained with
+    # What `patch` found, for `unpatch`.
+    stock_length: int | None = None
+    tokenizer_length: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("global_projections", "every_layer"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+        given = (name for name in LAYER_OPTIONS if name != "window" or self.window is not None)
+        plain: dict[str, object] = {name: _plain(name, getattr(self, name)) for name in given}
+        plain["layers"] = _layers(self.layers)
+        plain["global_tokens"] = _global_tokens(self.global_tokens)
+        for name in ("max_length", "stock_length"):
+            length = getattr(self, name)
+            plain[name] = None if length is None else as_integer(name, length)
+            if length is not None and not 1 <= length <= MAX_LENGTH:
+                raise ValueError(
+                    f"{name} must be at least 1 and at most {MAX_LENGTH}, got {length}. Try 4096."
+                )
+        if self.tokenizer_length is not None:
+            as_integer("tokenizer_length", self.tokenizer_length)
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def rule(self) -> GlobalTokens:
+        """A model that keeps its own windows also keeps its own way to choose global tokens."""
+        return "none" if self.window is None else self.global_tokens
+
+
+def _plain(name: str, value: object) -> int | list[int]:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [as_integer(name, x) for x in value]
+    return as_integer(name, value)
+
+
+def _layers(layers: object) -> Exceptions:
+    example = 'For example, layers={0: {"window": 32}}.'
+    if not isinstance(layers, Mapping) or not all(isinstance(x, Mapping) for x in layers.values()):
+        raise TypeError(f"layers must map layer numbers to options, got {layers!r}. {example}")
+    for index, options in layers.items():
+        if unknown := sorted(set(options) - set(LAYER_OPTIONS)):
+            raise ValueError(
+                f"layers[{index}] sets {unknown[0]!r}. A layer may set: {', '.join(LAYER_OPTIONS)}."
+            )
+    return {
+        as_integer("layers' keys", index): {name: _plain(name, x) for name, x in options.items()}
+        for index, options in layers.items()
+    }
+
+
+def _global_tokens(rule: object) -> GlobalTokens:
+    if rule is None or isinstance(rule, str):
+        if rule is None or rule not in GLOBAL_RULES:
+            raise ValueError(
+                f"global_tokens is {rule!r}. Use 'ends', 'first', 'none', or a list of token ids."
+            )
+        return rule
+    ids = rule if isinstance(rule, Sequence | set | frozenset) else [rule]
+    return tuple(sorted({as_integer("global_tokens", x) for x in ids}))

@@ -1,0 +1,179 @@
+"""Changes one instance's methods, by moving it to a subclass made for the purpose.
+
+A hook would be skipped by wrappers that call `forward` directly, as PEFT does. A function stored on
+the instance would make DataParallel's replicas call the original. Pickles refer to `_blank` and to
+the functions given to `extend` by name.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torch import nn
+
+Inputs = dict[str, Any]  # a method's arguments, by name
+_Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+class Signature(NamedTuple):
+    names: tuple[str, ...]
+    takes_any: bool  # it has **kwargs
+    is_foreign: bool  # it is not transformers' code, so no family's row vouches for it
+
+
+class Stock:
+    """The method that was replaced, ready to be called with the arguments by name."""
+
+    def __init__(self, signature: Signature, run: Callable[[Inputs], Any]) -> None:
+        self.signature, self.run = signature, run
+
+
+# Called in place of a method, with the module and the method's arguments.
+Around = Callable[[Any, Inputs, Stock], object]
+
+
+class _Recipe(NamedTuple):
+    methods: tuple[tuple[str, Around], ...] = ()
+    keywords: tuple[str, ...] = ()
+    beneath: Around | None = None
+
+
+def once_each(function: _Function) -> _Function:
+    """`functools.cache`, whose own annotations take no classes as arguments."""
+    return cast(_Function, functools.cache(function))
+
+
+def extend(
+    module: nn.Module,
+    methods: Mapping[str, Around],
+    keywords: tuple[str, ...] = (),
+    beneath: Around | None = None,
+) -> None:
+    """`keywords` join `forward`'s signature, where Trainer, `generate` and export look for them.
+
+    `beneath` stands around the `super().forward` that the module's own `forward` calls.
+    """
+    old = vars(type(module)).get("_lfattn_recipe", _Recipe())
+    combined = tuple({**dict(old.methods), **methods}.items())
+    recipe = _Recipe(combined, keywords or old.keywords, beneath or old.beneath)
+    _move(module, _subclass(stock_class(type(module)), recipe))
+
+
+def restore(module: nn.Module) -> None:
+    if is_extended(module):
+        _move(module, stock_class(type(module)))
+
+
+def is_extended(x: object) -> bool:
+    return "_lfattn_stock" in vars(type(x))
+
+
+def stock_class(cls: _Class) -> _Class:
+    stock: _Class = vars(cls).get("_lfattn_stock", cls)
+    return stock
+
+
+def can_extend(module: nn.Module) -> bool:
+    """Not if another library has since changed the class, or hidden `forward` for good."""
+    if hasattr(type(module), "_lfattn_stock") and not is_extended(module):
+        return False
+    return "forward" not in vars(module) or "_old_forward" in vars(module) or _is_rebound(module)
+
+
+def forwards_of(module: nn.Module) -> list[type[nn.Module]]:
+    """The classes whose `forward` a call runs through, as each calls `super().forward`."""
+    found = []
+    for cls in stock_class(type(module)).__mro__:
+        if "forward" in vars(cls) and "_lfattn_stock" not in vars(cls):
+            found.append(cls)
+            if not {"super", "forward"} <= set(names_used(cls)):
+                break
+    return found
+
+
+def names_used(cls: type[nn.Module]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
+    return () if code is None else tuple(code.co_names)
+
+
+def signature_of(function: Callable[..., object]) -> Signature:
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    return Signature(
+        tuple(x.name for x in parameters),
+        any(x.kind is x.VAR_KEYWORD for x in parameters),
+        not (function.__module__ or "").startswith("transformers."),
+    )
+
+
+def lookalike(stock: _Class, members: Mapping[str, object], *mixins: type) -> _Class:
+    """A subclass under the same name: transformers saves it, and keys its registries by it."""
+    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    metaclass: Callable[..., _Class] = type(stock)
+    return metaclass(stock.__name__, (stock, *mixins), {**names, **members, "_lfattn_stock": stock})
+
+
+def _is_rebound(module: nn.Module) -> bool:
+    """Removing one of Accelerate's hooks leaves the class's own method on the instance."""
+    return getattr(vars(module).get("forward"), "__func__", None) is type(module).forward
+
+
+def _move(module: nn.Module, cls: type[nn.Module]) -> None:
+    if _is_rebound(module):
+        del module.forward
+    module.__class__ = cls
+    if "_old_forward" in vars(module):  # where Accelerate's device hooks keep the method
+        vars(module)["_old_forward"] = cls.forward.__get__(module)
+
+
+@once_each
+def _subclass(stock: type[nn.Module], recipe: _Recipe) -> type[nn.Module]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        return _blank, (stock, *recipe), self.__getstate__()
+
+    members: dict[str, object] = {"__reduce_ex__": reduce, "_lfattn_recipe": recipe}
+    for name, around in recipe.methods:
+        members[name] = _method(stock, name, around, recipe.keywords if name == "forward" else ())
+    if recipe.beneath is None:
+        return lookalike(stock, members)
+    base = forwards_of(object.__new__(stock))[-1]
+    inner = lookalike(base, {"forward": _method(base, "forward", recipe.beneath, ())})
+    return lookalike(stock, members, inner)
+
+
+def _method(cls: type, name: str, around: Around, keywords: tuple[str, ...]) -> object:
+    original = getattr(cls, name)
+    declared, signature = inspect.signature(original), signature_of(original)
+    parameters = list(declared.parameters.values())
+    positional = tuple(p.name for p in parameters[1:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+    def method(self: nn.Module, *args: object, **kwargs: object) -> object:
+        by_position = dict(zip(positional, args, strict=False))
+        for given in kwargs:
+            if given in by_position:
+                raise TypeError(f"{name} got two values for {given}.")
+
+        def run(inputs: Inputs) -> object:
+            # What came by position goes on so: reentrant checkpointing tracks nothing else.
+            leading = [inputs.get(given) for given in by_position]
+            named = {given: x for given, x in inputs.items() if given not in by_position}
+            return original(self, *leading, *args[len(leading) :], **named)
+
+        return around(self, by_position | kwargs, Stock(signature, run))
+
+    new = [keyword for keyword in keywords if keyword not in signature.names]
+    parameters += [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY, default=None) for x in new]
+    parameters.sort(key=lambda parameter: parameter.kind)
+    vars(method)["__signature__"] = declared.replace(parameters=parameters)
+    method.__name__, method.__doc__ = name, original.__doc__
+    return method
+
+
+def _blank(
+    stock: type[nn.Module],
+    methods: tuple[tuple[str, Around], ...],
+    keywords: tuple[str, ...],
+    beneath: Around | None,
+) -> nn.Module:
+    return object.__new__(_subclass(stock, _Recipe(methods, keywords, beneath)))

@@ -1,0 +1,1 @@
+"""Saving and loading: the config entry, adapters, and what earlier releases stored."""

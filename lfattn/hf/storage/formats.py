@@ -1,0 +1,103 @@
+"""Reads a config's "lfattn" entry, in any released format, and patches a model as it says.
+
+An entry is the settings of the model's one encoder, or `{"encoders": {name: settings}}`.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.hf.patching import layers
+from lfattn.hf.patching.entry import FORMAT_VERSION, Entry
+from lfattn.hf.patching.target import Target
+from lfattn.hf.runtime.settings import Settings
+
+# The first of these that a config has is the number of its encoder's layers.
+DEPTH_NAMES = (
+    "encoder_layers",
+    "num_encoder_layers",
+    "num_layers",
+    "n_layers",
+    "num_hidden_layers",
+)
+_FIELDS = {
+    1: {"window", "dilation", "block", "layers", "global_tokens", "global_projections"}
+    | {"max_length", "stock_length"},
+    2: {field.name for field in dataclasses.fields(Settings)} | {"depth"},
+}
+
+
+def damaged(error: Exception | str) -> ValueError:
+    return ValueError(
+        f'The "lfattn" entry in config.json is damaged: {str(error).rstrip(".")}. '
+        "Restore the file, or patch and save the model again."
+    )
+
+
+def check_version(entry: object) -> None:
+    version = entry.get("format_version") if isinstance(entry, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f'The "lfattn" entry in config.json has format {version}, and this release reads '
+            f"up to {FORMAT_VERSION}. Upgrade lfattn."
+        )
+    if type(version) is not int or version not in _FIELDS:
+        raise damaged(f"format_version is {version!r}")
+
+
+def parts(model: PreTrainedModel, entry: Entry) -> Iterator[tuple[Target, Entry]]:
+    """Each encoder that the entry names, and what it says of it."""
+    check_version(entry)
+    named = entry.get("encoders", {"": entry})
+    if not isinstance(named, dict) or not named:
+        raise damaged(f"encoders is {named!r}")
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+    for path, part in named.items():
+        check_version(part)
+        module = modules.get(path)
+        if not isinstance(module, PreTrainedModel):
+            raise ValueError(
+                f"Load this checkpoint with the class that it was saved from. It has a patched "
+                f"model at {path!r}, and a {type(model).__name__} has none there."
+            )
+        yield Target(module), part
+
+
+def settings_for(target: Target, entry: Entry) -> Settings:
+    """The model may have been built with fewer layers than were saved."""
+    try:
+        fields = {name: x for name, x in entry.items() if name != "format_version"}
+        if odd := sorted(set(fields) ^ _FIELDS[entry["format_version"]]):
+            raise ValueError(f"{odd[0]!r} is {'unknown' if odd[0] in fields else 'missing'}")
+        if entry["format_version"] == 1:
+            fields |= _added_by_format_2(target)
+        depth = fields.pop("depth")
+        if isinstance(fields["layers"], dict):
+            fields["layers"] = {int(number): x for number, x in fields["layers"].items()}
+        settings = Settings(**fields)
+        if settings.window is None and target.family.own_window is None:
+            raise ValueError("window is null, but the model has none of its own")
+        if (settings.stock_length is None) != (target.tables.length is None):
+            raise ValueError(f"stock_length is {settings.stock_length}")
+        kept = layers.numbered(settings.layers, depth).items()
+        built = len(target.runs())
+        settings = dataclasses.replace(settings, layers={at: x for at, x in kept if at < built})
+        layers.planned(settings, target.own_windows(), target.heads)
+    except (TypeError, ValueError) as error:
+        raise damaged(error) from error
+    return settings
+
+
+def _added_by_format_2(target: Target) -> Entry:
+    """Format 1 left these to the model's shape. Its file has the depth, unless it is remote."""
+    depth, folder = len(target.runs()), target.model.config.name_or_path
+    if folder and (saved := Path(folder, "config.json")).is_file():
+        config = json.loads(saved.read_bytes())
+        name = next((name for name in DEPTH_NAMES if name in config), "")
+        if name and getattr(target.config, name, None):
+            depth = depth * config[name] // getattr(target.config, name)
+    return {"depth": depth, "every_layer": all(target.own_windows())}

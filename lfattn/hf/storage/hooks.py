@@ -1,0 +1,61 @@
+"""Teaches transformers to build and save patched models, whichever of its loaders is used.
+
+Its extension points go by model type, and so can't tell a patched BERT from a stock one. Three
+methods of `PreTrainedModel` are wrapped instead. For any other model they only call the original.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from lfattn.hf.runtime import subclass
+from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.storage import loading, saving
+
+# Called with the instance, the arguments by name, and the original, which takes them so.
+_Wrapper = Callable[[Any, Inputs, Callable[[Inputs], object]], object]
+
+
+@functools.cache
+def install() -> None:
+    PreTrainedModel.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]
+    wrap(PreTrainedModel, "save_pretrained", _save)
+    wrap(PreTrainedModel, "_adjust_missing_and_unexpected_keys", _check_weights)
+
+
+def wrap(cls: type, name: str, wrapper: _Wrapper) -> None:
+    original = getattr(cls, name)
+    names = list(inspect.signature(original).parameters)[1:]
+
+    @functools.wraps(original)
+    def method(self: object, *args: object, **kwargs: object) -> object:
+        given = dict(**dict(zip(names, args, strict=False)), **kwargs)
+        return wrapper(self, given, lambda inputs: original(self, **inputs))
+
+    setattr(cls, name, method)
+
+
+def _new(cls: type[PreTrainedModel], *args: object, **kwargs: object) -> PreTrainedModel:
+    config = args[0] if args else kwargs.get("config")
+    if loading.is_ours(config) or (config is not None and subclass.stock_class(cls) is not cls):
+        cls = loading.builder(cls)
+    following = super(PreTrainedModel, cls).__new__
+    return following(cls) if following is object.__new__ else following(cls, *args, **kwargs)
+
+
+def _save(model: PreTrainedModel, given: Inputs, stock: Callable[[Inputs], object]) -> object:
+    if saving.concerns_us(model) and "save_directory" in given:
+        saving.save(model, given, stock)
+        return None
+    return stock(given)
+
+
+def _check_weights(
+    model: PreTrainedModel, given: Inputs, stock: Callable[[Inputs], object]
+) -> object:
+    report = given["loading_info"]
+    loading.check_weights(model, report.missing_keys, report.unexpected_keys)
+    return stock(given)

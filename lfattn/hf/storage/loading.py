@@ -1,0 +1,182 @@
+"""Builds a model patched if its config says so, before its weights are loaded into it."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from lfattn.hf.patching import entry, plan
+from lfattn.hf.patching.target import DecoderError, Target
+from lfattn.hf.runtime import projections, subclass
+from lfattn.hf.runtime.config_view import viewed
+from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.storage import formats
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def from_pretrained(
+    path: str | os.PathLike[str], *, model_class: type | None = None, **options: Any
+) -> Any:
+    """Load a saved, patched model, or a PEFT adapter that was trained on one.
+
+    Args:
+        path: a folder or a name on the Hub.
+        model_class: a model class or an `AutoModelFor...` class, to load the encoder under another
+            head, or `SentenceTransformer`. By default, the class that the model was saved from.
+        options: passed to that class's `from_pretrained`.
+    """
+    check_folder(path)
+    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    if model_class is not None and _is_sentence_model(model_class):
+        return _if_patched(path, model_class(os.fspath(path), **options))
+    if find_adapter_config_file(os.fspath(path), **hub) is not None:
+        from lfattn.hf.storage import adapters
+
+        loader = model_class or adapters.auto_class(os.fspath(path), **hub)
+        return _if_patched(path, loader.from_pretrained(os.fspath(path), **options))  # type: ignore[attr-defined]
+    trust = {name: x for name, x in options.items() if name == "trust_remote_code"}
+    config = AutoConfig.from_pretrained(path, **hub, **trust)
+    if not is_ours(config):
+        raise _not_patched(path)
+    return class_for(config, model_class).from_pretrained(path, **options)
+
+
+def check_folder(path: str | os.PathLike[str]) -> None:
+    """transformers takes a mistyped folder for a name on the Hub, and complains of its form."""
+    is_path = not isinstance(path, str) or path.startswith((".", "~", os.sep))
+    if is_path and not Path(path).is_dir():
+        raise FileNotFoundError(f"There is no folder {path}. Give one that save_pretrained wrote.")
+
+
+def is_ours(config: object) -> bool:
+    if not isinstance(config, PreTrainedConfig):
+        return False
+    guarded = entry.is_guard(config._attn_implementation)
+    return entry.KEY in vars(config) or guarded or subclass.is_extended(config)
+
+
+@subclass.once_each
+def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    """Stands in for `cls` while an instance is built, so that patching can follow `__init__`."""
+
+    def build(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = stock = subclass.stock_class(cls)
+        given = viewed(args[0] if args else kwargs.pop("config"))
+        if entry.KEY not in vars(given) and entry.is_guard(given._attn_implementation):
+            raise formats.damaged("it is missing")
+        # The models within it are built stock, and patched as parts of this one.
+        config = entry.detach(copy.deepcopy(given))
+        stock.__init__(
+            self,
+            *([config, *args[1:]] if args else []),
+            **kwargs | ({} if args else {"config": config}),
+        )
+        try:
+            if entry.KEY in vars(given):
+                _patch_as_saved(self, vars(given)[entry.KEY])
+        except DecoderError:
+            if not given.is_encoder_decoder:  # if it is, this is its decoder, which is stock
+                raise
+
+    return subclass.lookalike(cls, {"__init__": build})
+
+
+def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
+    for target, part in formats.parts(model, record):
+        settings = formats.settings_for(target, part)
+        length, stock = target.tables.length, settings.stock_length
+        wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
+        if wanted != length and target.tables.can_grow and target.config is target.model.config:
+            if part["format_version"] == 1:
+                raise formats.damaged(f"it asks for {wanted} positions, but the model has {length}")
+            if target.decoder is not None:  # which was saved at the config's length
+                plan.own_config(target)
+                target = Target(target.model)
+        try:
+            change = plan.Plan(target, settings)
+        except (TypeError, ValueError) as error:
+            raise formats.damaged(error) from error
+        change.apply()
+    if "encoders" in record:
+        entry.attach(model.config, record)
+
+
+def check_weights(
+    model: PreTrainedModel, missing: Iterable[str], unexpected: Iterable[str]
+) -> None:
+    """transformers would only log these, and go on with random weights or without trained ones."""
+    if not patched_encoders(model):
+        return
+    flag = any(map(projections.has_global, model.modules()))
+    for name in sorted(missing if flag else unexpected):
+        if projections.is_global_weight(name):
+            problem = "lack" if flag else "have"
+            raise formats.damaged(f"global_projections is {flag}, but the weights {problem} {name}")
+
+
+def class_for(config: PreTrainedConfig, wanted: object = None) -> type[PreTrainedModel]:
+    """Anything with the `from_pretrained` of the class that is `wanted`, or that was saved."""
+    name = (config.architectures or ["?"])[0]
+    remote = {
+        x.rpartition(".")[2]: auto
+        for auto, x in getattr(config, "auto_map", {}).items()
+        if isinstance(x, str)
+    }
+    if wanted is None:
+        wanted = getattr(transformers, remote.get(name, name), None)
+        if wanted is None:
+            raise ValueError(
+                f"The checkpoint was saved from {name}, which is not a class of transformers. "
+                "Pass that class as model_class=."
+            )
+    by_config = getattr(wanted, "_model_mapping", None)
+    if isinstance(wanted, type) and by_config is not None:  # an auto class
+        if wanted.__name__ in remote.values():
+            return wanted
+        if type(config) not in by_config:
+            raise ValueError(
+                f"model_class={wanted.__name__} has no head for {config.model_type!r} models. "
+                "Pick another."
+            )
+        wanted = by_config[type(config)]
+    if not (isinstance(wanted, type) and issubclass(wanted, PreTrainedModel)):
+        raise TypeError(f"model_class must be a class, such as AutoModel, got {wanted!r}.")
+    kind = getattr(wanted.config_class, "model_type", config.model_type)
+    if kind != config.model_type and not getattr(config, "sub_configs", None):
+        raise ValueError(
+            f"model_class={wanted.__name__} is for {kind!r} models, and the checkpoint is of a "
+            f"{config.model_type!r} one. Pass an AutoModelFor... class."
+        )
+    return wanted
+
+
+def _is_sentence_model(cls: object) -> bool:
+    bases = getattr(cls, "__mro__", ())
+    return any(base.__module__.startswith("sentence_transformers") for base in bases)
+
+
+def _if_patched(path: object, loaded: Any) -> Any:
+    if not patched_encoders(loaded[0] if isinstance(loaded, tuple) else loaded):
+        raise _not_patched(path)
+    return loaded
+
+
+def _not_patched(path: object) -> ValueError:
+    return ValueError(
+        f'{path} has no "lfattn" entry in its config.json, so it was not saved patched. '
+        "Load it with transformers, then call lfattn.patch(model)."
+    )

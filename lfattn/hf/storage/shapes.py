@@ -1,0 +1,93 @@
+"""What a saved config must say to build the encoder as it now is, whatever was done to it."""
+
+import copy
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.errors import UnsupportedModelError
+from lfattn.hf.patching import entry
+from lfattn.hf.patching.entry import Entry
+from lfattn.hf.patching.tables import unwrapped
+from lfattn.hf.patching.target import Target
+from lfattn.hf.runtime import subclass
+from lfattn.hf.storage.formats import DEPTH_NAMES
+
+_BY_LAYER = ("layer_types", "attention_window")  # settings that may hold a list, by layer
+
+
+def of(model: PreTrainedModel) -> dict[str, Entry]:
+    """Under "" for the model's config, or under the name of the encoder's config within it."""
+    try:
+        target = Target(model)
+    except UnsupportedModelError:
+        return {}  # it has several encoders, and builds them its own way
+    own = vars(target.config)
+    inner = [name for name, x in vars(model.config).items() if getattr(x, "__dict__", 0) is own]
+    if not inner and model.config.model_type != target.config.model_type:
+        return {}
+    sizes = {name: own[name] for name in target.family.pinned}
+    if not model.config.is_encoder_decoder:  # there, the decoder goes by these too
+        sizes |= {name: own[name] for name in own if name == "vocab_size"}
+        if target.tables.length is not None:
+            sizes[target.family.length] = _length_to_build_at(target)
+    return {inner[0] if inner else "": sizes | _depth(target)}
+
+
+def _length_to_build_at(target: Target) -> int:
+    """A head's own table of that length kept its stock size. Loading then grows the encoder's."""
+    length = target.tables.length or 0
+    spare = target.state.spare_positions if target.state else None
+    size = target.tables.size or 0 if spare is None else length + spare
+    stock = size - length + (target.stock_length or length)
+    ours = set(target.encoder.parameters())
+    is_users = not type(target.model).__module__.startswith("transformers.")
+    kept = is_users and any(stock in x.shape for x in target.model.parameters() if x not in ours)
+    return stock if kept else size
+
+
+def _depth(target: Target) -> Entry:
+    """Layers may have been dropped or moved, with or without the config being told."""
+    name = next((x for x in DEPTH_NAMES if x in vars(target.config)), None)
+    stack = _stack(target.encoder, len(target.attention), target.attention[0])
+    if name is None or stack is None or target.family.schedule is not None:
+        return {}
+    numbers = [at if layer is None else layer.number for at, layer in enumerate(target.layers())]
+    found: Entry = {name: len(numbers)}
+    for setting in _BY_LAYER:
+        values = vars(target.config).get(setting)
+        if isinstance(values, list) and target.state and len(values) == target.state.depth:
+            found[setting] = [values[number] for number in numbers]
+    if numbers != list(range(len(numbers))):
+        _check_buildable(target, stack, found)
+    return found
+
+
+def _stack(encoder: nn.Module, depth: int, attention: nn.Module) -> str | None:
+    """The name of the list that holds all its layers, if one does."""
+    for name, module in encoder.named_modules():
+        if isinstance(module, nn.ModuleList) and attention in module.modules():
+            return name if len(module) == depth else None
+    return None
+
+
+def _check_buildable(target: Target, stack: str, settings: Entry) -> None:
+    """Some layers belong in one place, as T5's first does with its position bias."""
+    kind = subclass.stock_class(type(target.encoder))
+    if not issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers."):
+        return
+    config = entry.detach(copy.deepcopy(target.config))
+    config.update(settings)
+    with torch.device("meta"):
+        built = dict(kind(config).get_submodule(unwrapped(stack)).named_modules())
+    live = {unwrapped(name): x for name, x in target.encoder.get_submodule(stack).named_modules()}
+    for name, module in built.items():
+        has_weights = [
+            any(True for _ in x.parameters()) for x in (module, live.get(name, nn.Module()))
+        ]
+        if has_weights[0] != has_weights[1]:
+            raise ValueError(
+                f"Keep the encoder's first layer in its place, or use torch.save. Its layers have "
+                f"moved, and no config builds one whose {stack}.{name} is as it is now."
+            )
