@@ -129,3 +129,20 @@ def pair_mask(real, reach, is_global):
 def ends(real):
     count = real.cumsum(1)
     return real.bool() & ((count == 1) | (count == count[:, -1:]))
+
+
+def word_tokenizer(**options):
+    """BERT's, for the words w0 to w94."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(95))]
+    return transformers.BertTokenizer(vocab={x: at for at, x in enumerate(words)}, **options)
+
+
+def words(count, start=0):
+    return " ".join(f"w{(start + 7 * i) % 95}" for i in range(count))
+
+
+def saved(model, folder):
+    """With the word tokenizer."""
+    model.save_pretrained(folder)
+    word_tokenizer(model_max_length=model.config.max_position_embeddings).save_pretrained(folder)
+    return str(folder)

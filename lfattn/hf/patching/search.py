@@ -70,7 +70,11 @@ def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     garbage collector can find them.
     """
     heads = []
-    for other in gc.get_objects() if model.base_model is model else ():
+    # The search is slow, and a model that no dictionary refers to is no module's child.
+    may_have = model.base_model is model and any(
+        isinstance(x, dict) for x in gc.get_referrers(model)
+    )
+    for other in gc.get_objects() if may_have else ():
         if issubclass(type(other), PreTrainedModel) and "_modules" in vars(other):
             held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
             if model in held:

@@ -19,25 +19,38 @@ class Scope:
     def __init__(self, readers: int) -> None:
         # If every expected reader turns out to run in the open, nothing will be replayed.
         self.unseen_readers = readers
-        self.is_over = False
+        self.is_open = True
+
+
+class _Closer:
+    """Given to a backward pass, which drops it at its end, even if it raises."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def __call__(self) -> None:
+        self.scope.is_open = False
+
+    __del__ = __call__
 
 
 class Slot(threading.local):
-    """Holds the innermost open scope of one kind."""
+    """Holds the innermost scope of one kind."""
 
     scope: Scope | None = None
 
+    def peek(self) -> Scope | None:
+        """A backward that raised may have left a closed one here."""
+        return self.scope if self.scope is not None and self.scope.is_open else None
+
     def read(self) -> Scope | None:
-        scope = self.scope
-        if scope is None or torch.compiler.is_compiling():
-            return scope
-        if scope.is_over:  # and still here either for a replay, or because a backward raised
-            return scope if torch._C._current_graph_task_id() != -1 else None
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        scope.unseen_readers -= torch.is_grad_enabled() and hooks is None
+        scope = self.peek()
+        if scope is not None and not torch.compiler.is_compiling():
+            hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+            scope.unseen_readers -= torch.is_grad_enabled() and hooks is None
         return scope
 
-    def run(self, scope: Scope | None, function: Callable[[], object]) -> object:
+    def run(self, scope: Scope, function: Callable[[], object]) -> object:
         records = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         first = torch.autograd._get_sequence_nr() if records else 0
         outer, self.scope = self.scope, scope
@@ -45,17 +58,19 @@ class Slot(threading.local):
             result = function()
         finally:
             self.scope = outer
-        if records and scope is not None:
-            scope.is_over = True
-            if scope.unseen_readers != 0:
-                self._reopen_around(scope, _nodes_behind(result, first))
+        if records and scope.unseen_readers != 0:
+            scope.is_open = False
+            self._reopen_around(scope, _nodes_behind(result, first))
         return result
 
     def _reopen_around(self, scope: Scope, nodes: Iterator[Node]) -> None:
         outer: dict[int, Scope | None] = {}  # by thread: each device has its own in the backward
 
         def enter(*_: object) -> None:
-            outer[threading.get_ident()], self.scope = self.scope, scope
+            outer[threading.get_ident()], self.scope = self.peek(), scope
+            if not scope.is_open:
+                scope.is_open = True
+                torch.autograd.Variable._execution_engine.queue_callback(_Closer(scope))
 
         def leave(*_: object) -> None:
             self.scope = outer.pop(threading.get_ident(), None)
