@@ -1,18 +1,23 @@
 """One examination for every encoder type. `make models` runs it and writes docs/models.md."""
 
 import copy
+import inspect
 import sys
 import tempfile
 
+import pytest
 import torch
 import transformers
 from packaging.version import Version
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lfattn
-from compile_tests.support.models import pair_mask, tiny, tokens
+from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import ROOT
 from lfattn.hf.models.table import REFUSED
 from lfattn.hf.patching.target import Target
@@ -31,14 +36,14 @@ TEXT_TYPES = """
 """.split()  # noqa: SIM905
 TYPES = [*TEXT_TYPES, "vit", "wav2vec2", "whisper"]
 # Some types are newer than the oldest transformers that lfattn takes.
-if Version(transformers.__version__) < Version("5.27"):
+IS_OLDER = Version(transformers.__version__) < Version("5.27")
+if IS_OLDER:
     TYPES = [name for name in TYPES if name in transformers.CONFIG_MAPPING]
 LENGTH = 37
-# Their stock code outside attention branches on data, so neither they nor we are one graph.
-GRAPH_BREAKS = dict.fromkeys(
-    ["openai_privacy_filter", "switch_transformers"],
-    "its experts are chosen in Python, as in stock",
-)
+GRAPH_BREAK = "its stock code outside attention breaks the graph"
+# Before attention, their stock code looks at what precedes a document: two mix each token with its
+# neighbours, and TAPAS counts positions from the first token of a table cell.
+MIXES_NEIGHBOURS = ("deberta-v2", "mobilebert", "tapas")
 
 
 class MaskedSoftmax(TorchFunctionMode):
@@ -101,12 +106,17 @@ def distance(found, expected):
     return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
 
 
-def is_one_graph(encoder, inputs):
+def compile_whole(encoder, inputs):
+    """Whether it makes one graph, and the compiled output either way."""
     try:
-        torch.compile(encoder, fullgraph=True, backend="eager")(**inputs)
-    except torch._dynamo.exc.Unsupported:
-        return False
-    return True
+        return True, torch.compile(encoder, fullgraph=True, backend="eager")(
+            **copy.deepcopy(inputs)
+        )[0]
+    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+        torch.compiler.reset()
+        return False, torch.compile(encoder, backend="eager")(**copy.deepcopy(inputs))[0]
+    finally:
+        torch.compiler.reset()
 
 
 def examine(model_type):
@@ -153,36 +163,149 @@ def examine(model_type):
     with torch.no_grad():
         with NoSquares(real.shape[1]):
             eager = encoder(**copy.deepcopy(with_globals))[0]
-        whole = model_type not in GRAPH_BREAKS
-        if model_type == "neomme":  # with old versions, its own config lookups break the graph
-            whole = is_one_graph(Target(stock).encoder, inputs)
-        compiled = torch.compile(encoder, fullgraph=whole, backend="eager")
-        torch.testing.assert_close(compiled(**copy.deepcopy(with_globals))[0], eager)
-    torch.compiler.reset()
+        whole, compiled = compile_whole(encoder, with_globals)
+        torch.testing.assert_close(compiled, eager)
+        # Only what breaks the stock model's graph may break ours.
+        assert whole or not compile_whole(Target(stock).encoder, inputs)[0]
+    check_replays(model, with_globals, real, found)
+    check_subclass(stock, with_globals, real, found)
+    if "input_ids" in inputs:
+        check_inputs(stock, same, inputs)
+        # ProphetNet runs on by giving every later token its last position.
+        assert reaches(same, 80) == reaches(stock, 80) or model_type == "prophetnet"
 
-    longer = lfattn.patch(copy.deepcopy(stock), max_length=150)
+    longer = copy.deepcopy(stock)
+    before = copy.deepcopy(stock.state_dict())
+    lfattn.patch(longer, max_length=150)
     if "input_ids" in inputs:
         assert Target(copy.deepcopy(longer)).encoder(**tokens(150))[0].isfinite().all()
+    if not any(windows):
+        assert distance(outcome(patched(), inputs, real), expected) < 1e-4
+    if not any(windows) and "input_ids" in inputs:
+        check_short_documents(stock, longer)
     with tempfile.TemporaryDirectory() as folder:
         longer.save_pretrained(folder)
         again = lfattn.from_pretrained(folder, attn_implementation="eager")
+        assert lfattn.describe(again) == lfattn.describe(longer)
         assert distance(outcome(again, inputs, real)[:1], outcome(longer, inputs, real)[:1]) < 1e-5
-    if stock.supports_gradient_checkpointing:
-        model.train().gradient_checkpointing_enable()
-        outcome(model, with_globals, real)
+    check_weights_kept(longer, before)
     assert distance(outcome(lfattn.unpatch(longer), inputs, real), expected) == 0
     try:
         lfattn.patch(stock, window=4, global_projections=True)
         projections = "yes"
     except lfattn.UnsupportedModelError:
         projections = "no"
-    return [
-        model_type,
-        "yes",
-        "no" if model_type in GRAPH_BREAKS else "yes",
-        projections,
-        GRAPH_BREAKS.get(model_type, ""),
-    ]
+    check_weights_kept(stock, before)
+    return [model_type, "yes", "yes" if whole else "no", projections, "" if whole else GRAPH_BREAK]
+
+
+def check_weights_kept(model, before):
+    """Only position tables may grow, and their first rows stay."""
+    after = model.state_dict()
+    for name, old in before.items():
+        new = after[name]
+        if new.shape != old.shape:
+            assert "position" in name
+            new = new[: len(old)]
+        assert torch.equal(new, old), name
+
+
+def check_replays(model, inputs, real, expected):
+    """Checkpointing by torch's wrapper, and by transformers, changes no gradient."""
+    wrapped = copy.deepcopy(model)
+    attention = set(Target(wrapped).attention)
+    members = (m for x in wrapped.modules() if isinstance(x, torch.nn.ModuleList) for m in x)
+    layers = {m for m in members if not attention.isdisjoint(m.modules())}
+    apply_activation_checkpointing(wrapped, check_fn=layers.__contains__)
+    assert distance(outcome(wrapped, inputs, real), expected) < 1e-5
+
+    if model.supports_gradient_checkpointing:
+        trained, runs = copy.deepcopy(model).train(), []
+        for _ in range(2):
+            torch.manual_seed(0)
+            runs.append(outcome(trained, inputs, real))
+            trained.gradient_checkpointing_enable()
+        assert distance(*runs) < 1e-5
+
+
+def check_subclass(stock, inputs, real, expected):
+    """A `forward` of the user's own gets its caller's arguments, and the global tokens go past."""
+    model, seen = copy.deepcopy(stock), []
+    encoder = Target(model).encoder
+
+    class Subclass(type(encoder)):
+        def forward(self, attention_mask=None, **others):
+            seen.append(attention_mask)
+            others.pop("global_attention_mask", None)
+            return super().forward(attention_mask=attention_mask, **others)
+
+    encoder.__class__ = Subclass
+    lfattn.patch(model, window=4, max_length=1)
+    assert distance(outcome(model, inputs, real), expected) < 1e-5
+    assert (
+        torch.equal(seen[-1], inputs["attention_mask"])
+        if "attention_mask" in inputs
+        else seen == [None]
+    )
+
+
+@torch.no_grad()
+def check_inputs(stock, same, inputs):
+    """`same` computes the stock model's function, so each input must mean the same to both."""
+    stock, same = Target(stock).encoder, Target(same).encoder
+    ids, names = inputs["input_ids"], inspect.signature(stock.forward).parameters
+    if "position_ids" in names:
+        for second in (torch.arange(3, 20), torch.arange(40, 57)):  # a new start, and a gap
+            given = {
+                "input_ids": ids,
+                "position_ids": torch.cat([torch.arange(3, 23), second]).repeat(2, 1),
+            }
+            assert distance(same(**given)[:1], stock(**given)[:1]) < 1e-4
+    for name in ("cache", "past_key_values"):
+        with pytest.raises(ValueError, match=f"^{name} is not supported"):
+            same(**inputs, **{name: transformers.DynamicCache()})
+
+
+def reaches(model, length):
+    try:
+        Target(copy.deepcopy(model)).encoder(**tokens(length))
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return False
+    return True
+
+
+def check_short_documents(stock, bare):
+    """With no pattern named, they get the stock outputs, whatever else is in the batch."""
+    limit = lfattn.describe(bare).full_length
+    # A narrow window would show in them, and a lower limit keeps the long document cheap.
+    bare = lfattn.patch(
+        copy.deepcopy(bare), max_length=150, trained_length=None if limit < 100 else 64
+    )
+    padding = torch.full((1, 30), getattr(Target(stock).config, "pad_token_id", None) or 0)
+    mixes = stock.config.model_type in MIXES_NEIGHBOURS
+    stock, bare = Target(stock).encoder, Target(bare).encoder
+    short, long = tokens(60, 1)["input_ids"], tokens(90, 1)["input_ids"]
+    long[0, -1] = long[0, 0]  # or it might pass for a separator
+    with torch.no_grad():
+        for parts in ((short, padding), (padding, short)):
+            ids = torch.cat([torch.cat(parts, 1), long])
+            mask = torch.stack(
+                [torch.cat([torch.full_like(x[0], x is short) for x in parts]), long[0] * 0 + 1]
+            )
+            batch = bare(input_ids=ids, attention_mask=mask)[0]
+            found = batch[:1, mask[0] == 1]
+            if parts[0] is short:
+                alone = stock(input_ids=ids[:1, :64], attention_mask=mask[:1, :64])[0][:, :60]
+            if parts[0] is short or not mixes:
+                assert distance([found], [alone]) < 1e-4
+        # The long one is placed and attended to as if the short one weren't there.
+        by_ends = {"global_attention_mask": ends(torch.ones_like(long))}
+        assert distance([batch[1:]], bare(input_ids=long, **by_ends)[:1]) < 1e-4
+        if not mixes:
+            packed = bare(
+                input_ids=torch.cat([long, short], 1), seq_idx=(torch.arange(150) >= 90)[None]
+            )
+            assert distance([packed[0][:, 90:]], [alone]) < 1e-4
 
 
 HEADER = ["type", "served", "fullgraph", "global projections", "why not"]

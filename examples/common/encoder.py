@@ -7,13 +7,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 import lfattn
 
-_KEPT = ("window", "dilation", "block", "global_projections")
-
 
 def declare(parser: argparse.ArgumentParser, model: str) -> None:
     parser.add_argument("--model", default=model, help=f"a name or a folder (default: {model})")
     parser.add_argument("--length", type=int, help="tokens in one pass (default: 4096)")
-    parser.add_argument("--window", type=int, help="default: 512")
+    parser.add_argument(
+        "--window", type=int, help="default: 512, or less for a short trained length"
+    )
+    parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
     parser.add_argument("--stock", action="store_true", help="don't patch, to compare")
 
 
@@ -29,12 +30,9 @@ def load(options: argparse.Namespace, head: Any, global_tokens: str, **settings:
         raise ValueError(f"--length must be at least 8 tokens, got {options.length}.")
     saved = getattr(AutoConfig.from_pretrained(options.model), "lfattn", None)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
-    if options.stock and (saved or options.window):
-        raise ValueError("--stock takes no --window, and a model that has not been converted.")
-    if saved:
-        model = lfattn.from_pretrained(options.model, model_class=head, **settings)
-    else:
-        model = head.from_pretrained(options.model, **settings)
+    if options.stock and (saved or options.window or options.trained_length):
+        raise ValueError("--stock takes no --window or --trained-length, and no converted model.")
+    model = head.from_pretrained(options.model, **settings)
 
     if options.stock:
         limit = min(tokenizer.model_max_length, model.config.max_position_embeddings)
@@ -44,12 +42,11 @@ def load(options: argparse.Namespace, head: Any, global_tokens: str, **settings:
             )
         tokenizer.model_max_length = limit
     else:
-        kept = {name: saved[name] for name in _KEPT} if saved else {"max_length": options.length}
-        if saved:
-            kept["layers"] = {int(index): x for index, x in saved["layers"].items()}
-            kept["max_length"] = max(saved["max_length"] or 0, options.length or 0) or None
-        if options.window is not None:
-            kept["window"] = options.window
-        lfattn.patch(model, global_tokens=global_tokens, tokenizer=tokenizer, **kept)
+        kept = dict(lfattn.describe(model).options)
+        kept["max_length"] = max(kept.get("max_length") or 0, options.length or 0) or None
+        given = {"window": options.window, "trained_length": options.trained_length}
+        kept |= {name: x for name, x in given.items() if x is not None}
+        kept["global_tokens"] = global_tokens
+        lfattn.patch(model, tokenizer=tokenizer, **kept)
     tokenizer.model_max_length = options.length or tokenizer.model_max_length
     return model, tokenizer

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-_OPTIONS = ("max_length", "window", "global_tokens", "global_projections")
+_OPTIONS = ("max_length", "trained_length", "window", "global_tokens", "global_projections")
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
 _SENTENCE_FILES = (_MODULES, _LIMITS, "config_sentence_transformers.json")
 
@@ -15,8 +15,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--max-length", type=int, help="default: 4096")
-    parser.add_argument("--window", type=int, help="default: 512")
-    parser.add_argument("--global-tokens", choices=("ends", "first", "none"), help="default: ends")
+    parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
+    parser.add_argument(
+        "--window", type=int, help="default: 512, or less for a short trained length"
+    )
+    parser.add_argument("--global-tokens", choices=("ends", "first", "question", "none"))
     parser.add_argument("--global-projections", action="store_true", default=None)
 
 

@@ -6,15 +6,12 @@ from typing import TypeVar
 
 from torch import nn
 
-from lfattn.hf.patching import entry, probe, tokenizers
+from lfattn.hf.patching import advice, defaults, entry, probe, tokenizers
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.search import targets
-from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.settings import Exceptions, Settings
+from lfattn.hf.runtime.settings import Exceptions
+from lfattn.hf.runtime.subclass import Inputs
 from lfattn.pattern import Dilation, Window
-
-DEFAULT_WINDOW = 512
-DEFAULT_LENGTH = 4096
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,28 +20,35 @@ def patch(
     model: Model,
     *,
     window: Window | None = None,
-    dilation: Dilation = 1,
-    block: int = 1,
+    dilation: Dilation | None = None,
+    block: int | None = None,
     layers: Exceptions | None = None,
-    global_tokens: str | Sequence[int] = "ends",
-    global_projections: bool = False,
+    global_tokens: str | Sequence[int] | None = None,
+    global_projections: bool | None = None,
     max_length: int | None = None,
+    trained_length: int | None = None,
     tokenizer: object = None,
 ) -> Model:
     """Give a Hugging Face encoder Longformer attention, in place. Patching again replaces this.
 
+    The first six options name a pattern. With none of them, a document that fits the model's
+    trained length gets the stock outputs, and a longer one a window and the `"question"` rule.
+
     Args:
         model: a `PreTrainedModel`, or a module that holds one.
-        window: as in `sliding_window`. By default 512, or the trained length if that is less.
+        window: as in `sliding_window`. By default 512, or less for a shorter trained length.
             A model trained with windows keeps them, and this then goes to its full layers.
         dilation: as in `sliding_window`.
         block: as in `sliding_window`.
         layers: exceptions to those three by layer, such as `{0: {"window": 32}}`.
         global_tokens: which tokens are global when a call brings no `global_attention_mask`:
-            each document's `"ends"`, its `"first"`, `"none"`, or those with the given ids.
+            each document's `"ends"` (the default), its `"first"`, `"none"`, those with the given
+            ids, or the `"question"`: all before a pair's second text, and a single text's ends.
         global_projections: add separate query, key and value weights for the global tokens' rows,
             starting as copies.
         max_length: the position table grows to this by copying; 4096 by default.
+        trained_length: the longest input that the weights were last trained on, such as 384 for
+            SQuAD readers. Positions repeat below it.
         tokenizer: its `model_max_length` is raised to the model's.
 
     Returns:
@@ -53,30 +57,28 @@ def patch(
     Raises:
         UnsupportedModelError: with the reason. The model is left as it was.
     """
+    options: Inputs = {
+        "window": window,
+        "dilation": dilation,
+        "block": block,
+        "layers": layers,
+        "global_tokens": global_tokens,
+        "global_projections": global_projections,
+        "max_length": max_length,
+        "trained_length": trained_length,
+    }
+    given = {name: x for name, x in options.items() if x is not None}
     passed = [] if tokenizer is None else [tokenizers.checked(tokenizer)]
-    found = targets(model)
-    held, plans = tokenizers.held_by(model), []
+    found, plans = targets(model), []
+    all_tokenizers = [*tokenizers.held_by(model), *passed]
     for target, heads in found:
-        settings = Settings(
-            _default_window(target) if window is None else window,
-            dilation,
-            block,
-            {} if layers is None else layers,
-            global_tokens,  # type: ignore[arg-type]
-            global_projections,
-            _default_length(target) if max_length is None else max_length,
-            every_layer=all(target.own_windows()),
-            stock_length=target.stock_length,
-            tokenizer_length=_stock_tokenizer_length(target, [*held, *passed]),
-        )
-        plans.append(Plan(target, settings, heads))
-        probe.verify(target, settings)
-    for plan in plans:
-        for message in plan.warnings():
-            warnings.warn(message, stacklevel=2)
+        plans.append(Plan(target, defaults.settings(target, given, all_tokenizers), heads))
+        probe.verify(target, plans[-1].settings)
+    for message in dict.fromkeys(x for plan in plans for x in advice.about(plan)):
+        warnings.warn(message, stacklevel=2)
     for plan in plans:
         plan.apply()
-    for each in (*held, *passed):
+    for each in all_tokenizers:
         _lengthen(each, plans, max_length is not None)
     return model
 
@@ -90,16 +92,10 @@ def unpatch(model: Model) -> Model:
             resize(strip(target, heads))
         if target.state is not None:
             for tokenizer in tokenizers.held_by(model):
-                shorter = min(tokenizer.model_max_length, target.stock_length or DEFAULT_LENGTH)
+                shorter = min(tokenizer.model_max_length, target.stock_length or defaults.LENGTH)
                 tokenizer.model_max_length = target.state.settings.tokenizer_length or shorter
             tokenizers.restore(target.encoder)
     return model
-
-
-def _stock_tokenizer_length(target: Target, found: list[tokenizers.Tokenizer]) -> int | None:
-    if target.state is not None:
-        return target.state.settings.tokenizer_length
-    return int(found[0].model_max_length) if found else None
 
 
 def _lengthen(tokenizer: tokenizers.Tokenizer, plans: list[Plan], was_asked: bool) -> None:
@@ -113,20 +109,3 @@ def _lengthen(tokenizer: tokenizers.Tokenizer, plans: list[Plan], was_asked: boo
             lengths.append(tokenizers.new_length(found, settings.max_length, reach, was_asked))
     if lengths:
         tokenizer.model_max_length = min(lengths)
-
-
-def _default_window(target: Target) -> int | None:
-    if reason := target.family.needs_window and target.family.needs_window(target.config):
-        raise target.refusal(reason)
-    if any(target.own_windows()):
-        return None
-    return min(DEFAULT_WINDOW, (target.stock_length or DEFAULT_WINDOW) // 2 * 2)
-
-
-def _default_length(target: Target) -> int | None:
-    length = target.tables.length
-    if not target.family.text:
-        return None
-    if any(target.own_windows()) or not target.tables.can_grow:
-        return length
-    return max(DEFAULT_LENGTH, length or target.tables.size or 0)

@@ -9,10 +9,10 @@ from torch import nn
 
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.projections import has_global
-from lfattn.hf.runtime.settings import LAYER_OPTIONS, GlobalTokens
+from lfattn.hf.runtime.settings import PATTERN_OPTIONS, GlobalTokens
 from lfattn.table import format_table
 
-_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections", "max_length")
+_LENGTHS = ("max_length", "trained_length")
 
 
 class LayerDescription(NamedTuple):
@@ -31,6 +31,8 @@ class Description:
     layers: tuple[LayerDescription, ...]
     # The arguments with which `patch` would give it this attention again.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    trained_length: int | None = None  # as given to `patch`
+    full_length: int | None = None  # documents up to this long get full attention
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -48,7 +50,12 @@ class Description:
                 ]
             )
         limit = "any length" if self.max_length is None else f"up to {self.max_length} tokens"
-        return f"{self.model_type}, {state}, {limit}\n{format_table(rows)}"
+        lines = [f"{self.model_type}, {state}, {limit}"]
+        if self.trained_length is not None:
+            lines[0] += f", trained length {self.trained_length}"
+        if self.full_length is not None:
+            lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
+        return "\n".join([*lines, format_table(rows)])
 
 
 def describe(model: nn.Module) -> Description:
@@ -70,5 +77,7 @@ def describe(model: nn.Module) -> Description:
                 rule,
                 has_global(module),
             )
-    options = {name: getattr(settings, name) for name in _OPTIONS}
-    return Description(target.type, True, target.tables.limit, tuple(layers), options)
+    names = _LENGTHS if settings.full_length else (*PATTERN_OPTIONS, *_LENGTHS)
+    options = {name: getattr(settings, name) for name in names}
+    lengths = settings.trained_length, settings.full_length
+    return Description(target.type, True, target.tables.limit, tuple(layers), options, *lengths)

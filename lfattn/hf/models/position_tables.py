@@ -26,7 +26,7 @@ def prophetnet(table: nn.Embedding, inputs: Inputs, stock: Stock) -> object:
 
 
 def _positions() -> Tensor | None:
-    call = CALLS.scope
+    call = CALLS.peek()
     return call.positions if isinstance(call, EncoderCall) else None
 
 

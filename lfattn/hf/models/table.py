@@ -47,6 +47,12 @@ def _ignore_mask(module: PreTrainedModel, inputs: Inputs) -> None:
     inputs["attention_mask"] = None  # as the stock encoder does
 
 
+def _patch_count(config: PreTrainedConfig) -> int:
+    """With the class token. Either size may be one number, or a height and a width."""
+    along = torch.tensor(config.image_size) // torch.tensor(config.patch_size)
+    return int(along.expand(2).prod()) + 1
+
+
 def _odd_config(config: PreTrainedConfig) -> str | None:
     for name, reason in (
         ("causal", "it is set up as a decoder"),
@@ -89,16 +95,14 @@ _LONGFORMER = Family(
 )
 
 FAMILIES |= {
-    **_each(
-        "distilbert esmc eurobert gte layoutlm markuplm mobilebert nomic_bert splinter", Family()
-    ),
+    **_each("esmc eurobert gte jina_embeddings_v3 nomic_bert", Family()),
+    **_each("distilbert layoutlm markuplm mobilebert splinter", Family()),
     **_each(
         """bert camembert data2vec-text electra ernie esm roberta roberta-prelayernorm roc_bert
         xlm-roberta xlm-roberta-xl xmod""",
         Family(splits=True),
     ),
     **_each("bart blenderbot blenderbot-small marian mbart pegasus plbart", Family(table=_LEARNED)),
-    **_each("jina_embeddings_v3 tipsv2_text_model", Family(capped=True)),
     **_each("t5 mt5 umt5 switch_transformers", Family(methods={"compute_bias": relative_bias.t5})),
     **_each("seamless_m4t seamless_m4t_v2", Family(within="text_encoder", table=_GENERATED)),
     **_each("modernbert ultrabert neomme openai_privacy_filter", Family(own_window=_flash_window)),
@@ -106,15 +110,18 @@ FAMILIES |= {
     "albert": Family(
         schedule=albert.schedule, methods={"AlbertTransformer.forward": albert.run_layers}
     ),
-    "clip_text_model": Family(causal=True, splits=True),
+    "clip_text_model": Family(causal=True),
     "m2m_100": Family(table=_GENERATED),
     "t5gemma": Family(
         own_window=functools.partial(_either_side, "sliding_window"), read_masks=_pad_by_id
     ),
     "t5gemma2": Family(within="text_model", own_window=_t5gemma2_window),
-    "vit": Family(text=False),
+    "tipsv2_text_model": Family(capped=True),
+    "vit": Family(text=False, trained_length=_patch_count),
     "wav2vec2": Family(within="encoder", text=False),
-    "whisper": Family(text=False, read_masks=_ignore_mask),
+    "whisper": Family(
+        text=False, read_masks=_ignore_mask, trained_length=lambda x: x.max_source_positions
+    ),
     # Those with an attention class of their own.
     **_each("flaubert xlm", _own("MultiHeadAttention")._replace(read_masks=_pad_by_length)),
     "big_bird": _BIG_BIRD,
@@ -145,9 +152,9 @@ FAMILIES |= {
         table=("position_embeddings", position_tables.prophetnet)
     ),
     "rembert": _own("RemBertSelfAttention"),
-    "roformer": _own("RoFormerSelfAttention", forward=own.roformer),
+    "roformer": _own("RoFormerSelfAttention", forward=own.roformer)._replace(relative=True),
     "squeezebert": _own("SqueezeBertSelfAttention", forward=own.squeezebert),
-    "tapas": _own("TapasSelfAttention"),
+    "tapas": _own("TapasSelfAttention")._replace(relative=True, capped=False),  # counts by cell
 }
 
 REFUSED = {

@@ -1,7 +1,7 @@
 """A patch, worked out in full before it is applied, so that applying it can't fail."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -34,43 +34,9 @@ class Plan:
                     f"its scaled rotary positions fix its length at {stock}. Leave max_length out"
                 )
             self.length = tables.length
+        self._check_trained_length()
         self.resize = tables.resized(self.length, stock or 1)
         self.projections = [self._projections(module) for module in target.attention]
-
-    def warnings(self) -> Iterator[str]:
-        target, settings, stock = self.target, self.settings, self.settings.stock_length
-        patterns = [layer.pattern for layer in self.layers if layer.pattern]
-        widest = max((x.left + x.right + x.block - 1 for x in patterns), default=0)
-        if stock and self.length and target.tables.tables and min(widest, self.length) > stock:
-            yield (
-                f"window {widest} is wider than the {stock} positions that the model was "
-                "trained on. Quality collapses there until it is fine-tuned."
-            )
-        if target.tables.tables and (self.length or 0) < (target.tables.length or 0):
-            yield (
-                f"max_length={settings.max_length} drops the model's positions from "
-                f"{self.length} to {target.tables.length}, and any training that they had."
-            )
-        if target.state and target.state.added_projections and not settings.global_projections:
-            yield (
-                "Patching again without global_projections=True drops the model's global "
-                "projections."
-            )
-        named = layers.numbered(settings.layers, len(self.layers))
-        for option in ("dilation", "block"):
-            rewritten = [
-                layer.number
-                for layer, own in zip(self.layers, target.own_windows(), strict=True)
-                if own and not layers.is_replaced(settings, own)
-                if option not in named.get(layer.number, {})
-            ]
-            value = getattr(settings, option)
-            if rewritten and max(value if isinstance(value, list) else [value]) > 1:
-                yield (
-                    f"{option}={value} also changes the windows that layers {rewritten} were "
-                    f"trained with. To spare them, set it by layer with layers={{n: {{{option!r}: "
-                    f"{value}}}}} instead."
-                )
 
     def apply(self) -> None:
         target, family, tables = self.target, self.target.family, self.target.tables
@@ -102,7 +68,9 @@ class Plan:
 
         spare = None if tables.limit is None else (tables.size or 0) - tables.limit
         depth, added_any = len(self.layers), any(self.projections)
-        state = State(self.settings, target.row, depth, tables.first, spare, added_any)
+        state = State(
+            self.settings, target.row, depth, tables.first, tables.is_absolute, spare, added_any
+        )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:
             methods, beneath = {"forward": forward.around_head}, forward.around_encoder
@@ -127,6 +95,22 @@ class Plan:
             or offload.resident_copy(getattr(module, name))
             for name in names
         }
+
+    def _check_trained_length(self) -> None:
+        target, trained = self.target, self.settings.trained_length
+        if trained is None:
+            return
+        if target.tables.limit and trained > (self.length or 0):
+            raise ValueError(
+                f"trained_length is {trained}, but the position table holds {self.length}. "
+                "Give the longest input that the weights were trained on."
+            )
+        names = subclass.signature_of(subclass.forwards_of(target.encoder)[-1].forward).names
+        if target.tables.is_absolute and "position_ids" not in names and not target.family.table:
+            raise target.refusal(
+                "its forward takes no position_ids, so its positions can't be made to repeat. "
+                "Leave trained_length out"
+            )
 
     def _check_rule(self) -> None:
         rule = self.settings.global_tokens

@@ -53,6 +53,7 @@ class Tables:
         self.length = self.size if self.buffers else None
         if own is not None:
             self.length = _row_count(own) - self.first - getattr(own, "offset", 0)
+        self.is_absolute = (own is not None or bool(self.generated)) and not family.relative
         capped = own is not None if family.capped is None else family.capped
         self.limit = self.length if capped else None
         # Scaled rotary embeddings are worked out from the config's length, so that must stay.

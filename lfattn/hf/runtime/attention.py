@@ -40,9 +40,9 @@ def attend(
         )
     layout = call.known_layout or call.read_layout(query[:, 0])
     real, is_global, segments = _on(query.device, layout.masks)
-    pattern, causal = layer.pattern, call.state.family.causal
+    pattern, causal = None if layout.is_full else layer.pattern, call.state.family.causal
     plain = not causal and all(x is None for x in (segments, softcap, position_bias, s_aux))
-    if pattern is None and plain:
+    if pattern is None and plain and not hasattr(query, "device_mesh"):
         seen, grouped = (
             None if real is None else real[:, None, None],
             query.shape[1] != key.shape[1],
@@ -88,7 +88,7 @@ def _no_mask(
     **_: object,
 ) -> Tensor:
     """In place of transformers' N x N mask: one so empty that a stock layer would fail on it."""
-    call = CALLS.scope
+    call = CALLS.peek()
     if isinstance(call, EncoderCall) and call.is_foreign:
         # This is where a `forward` that we don't know shows what it made of its arguments.
         call.inputs = call.inputs | {"attention_mask": attention_mask}

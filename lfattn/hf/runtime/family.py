@@ -41,6 +41,8 @@ class Family(NamedTuple):
     length: str = "max_position_embeddings"  # the config's name for its position table's size
     capped: bool | None = None  # whether that size limits the input; by default, if it has a table
     pinned: tuple[str, ...] = ()  # settings that would otherwise follow that size on reloading
+    relative: bool = False  # its table is not indexed by a token's place in the input
+    trained_length: Callable[[PreTrainedConfig], int] | None = None  # if not its table's length
     table: tuple[str, Around] | None = None  # its name and forward, if it takes no `position_ids`
 
 

@@ -1,5 +1,6 @@
 """What a patched model does around its stock `forward`: check the input, and open the scopes."""
 
+import torch
 from torch import Tensor, nn
 
 from lfattn.hf.runtime import input_checks, masks, positions, subclass
@@ -29,7 +30,7 @@ _HEAD_CALLS = Slot()
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """Also stands around a subclass's `forward` that calls the encoder's through `super()`."""
     names, takes_any, is_foreign = stock.signature
-    family = FAMILIES.get(getattr(head.config, "model_type", ""), UNKNOWN)
+    family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), UNKNOWN)
     if family.read_head is not None and not is_foreign:
         family.read_head(head, inputs)
     ours = {x: inputs[x] for x in _FOR_ENCODER if x not in names and inputs.get(x) is not None}
@@ -54,6 +55,9 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     _take_from_head(inputs)
     input_checks.refuse_options(encoder, inputs, family.causal)
     passed = {k: x for k, x in inputs.items() if k not in _OURS or (is_foreign and k in names)}
+    mask = inputs.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dtype == torch.bool and family.text and not is_foreign:
+        passed["attention_mask"] = mask.long()  # some stock models do arithmetic on it
     if family.read_masks is not None:
         family.read_masks(encoder, inputs)
     splits = not is_foreign and (family.splits or _had_flash_attention(encoder))
@@ -66,15 +70,17 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
         call.known_layout = layout = masks.read(inputs, tokens, state.settings, splits)
         given = inputs.get("position_ids") if "position_ids" in names else None
         input_checks.warn_of_packing(inputs, layout.masks, state.first_position)
-        placed = _checked(encoder, state, tokens, positions.place(inputs, given, layout, state))
+        placed = positions.place(inputs, given, layout, state, is_foreign)
+        can_place = "position_ids" in names or family.table is not None
+        # Positions of our own making lie within the input's length, unless it is packed.
+        by_value = can_place and (given is not None or masks.is_packed_by_name(inputs))
+        placed = _checked(encoder, state, tokens, placed, by_value)
         if placed is not None and "position_ids" in names:
             passed["position_ids"] = placed
         elif placed is not None and family.table is not None:
             call.positions, table = placed, getattr(encoder, family.table[0])
             if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
                 subclass.extend(table, {"forward": family.table[1]})
-        elif placed is not None:
-            _checked(encoder, state, tokens, None)
     run = None if is_foreign or tokens is None else family.run
     return CALLS.run(call, lambda: stock.run(passed) if run is None else run(encoder, passed))
 
@@ -94,13 +100,13 @@ def _had_flash_attention(encoder: nn.Module) -> bool:
 
 
 def _checked(
-    encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None
+    encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None, by_value: bool
 ) -> Tensor | None:
     """Sees that all positions exist. The config follows the table when that is resized."""
     if state.spare_positions is None:
         return placed
     limit = getattr(encoder.config, state.family.length) - state.spare_positions
-    if placed is not None:
+    if placed is not None and by_value:
         return input_checks.checked_positions(placed, limit + state.first_position)
     input_checks.check_length(tokens, limit)
-    return None
+    return placed

@@ -70,7 +70,7 @@ def per_token(name: str, x: object, tokens: Tensor) -> Tensor | None:
 def warn_of_packing(inputs: Inputs, masks: Masks, first_position: int) -> None:
     """`position_ids` alone mean what they mean to stock, which may not be what a collator meant."""
     positions = inputs.get("position_ids")
-    if positions is None or masks.attention_mask is not None or not can_read(positions):
+    if positions is None or inputs.get("attention_mask") is not None or not can_read(positions):
         return
     if inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None:
         return

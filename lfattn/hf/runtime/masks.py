@@ -4,17 +4,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lfattn.call import Masks
+from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
-from lfattn.hf.runtime.input_checks import checked_mask, per_token
+from lfattn.hf.runtime.input_checks import can_read, checked_mask, per_token
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.subclass import Inputs
 
 
 class Layout(NamedTuple):
     masks: Masks
-    documents: Documents
+    documents: Documents | None  # None if nothing needs them
+    is_full: bool = False  # the whole input is short enough for full attention
+    is_short: Tensor | None = None  # by token, whether its document is
 
 
 def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> Layout:
@@ -22,10 +26,23 @@ def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> La
     real = per_token("attention_mask", inputs.get("attention_mask"), tokens)
     real = None if real is None else checked_mask(real)
     segments = _segments(inputs, tokens, splits and real is None)
-    documents = Documents(tokens, real, segments)
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
-    is_global = _by_rule(inputs, documents, settings) if given is None else given != 0
-    return Layout(Masks(real, is_global, segments), documents)
+    full_length = settings.full_length if given is None else None
+    # A length that is dynamic takes the general way below, so that one graph serves all.
+    if full_length is not None and statically_known_true(tokens.shape[1] <= full_length):
+        documents = None if segments is None else Documents(tokens, real, segments)
+        if real is not None and can_read(real) and real.all():
+            real = None  # as transformers does, for the sake of torch's fastest kernel
+        return Layout(Masks(real, None, segments), documents, is_full=True)
+
+    documents = Documents(tokens, real, segments)
+    is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
+    if full_length is None:
+        return Layout(Masks(real, is_global, segments), documents)
+    # A document whose tokens are all global has full attention, with no branch on the data.
+    is_short = documents.end - documents.start < full_length
+    is_global = is_short.expand_as(documents.real) if is_global is None else is_global | is_short
+    return Layout(Masks(real, is_global, segments), documents, is_short=is_short)
 
 
 def is_packed_by_name(inputs: Inputs) -> bool:
@@ -45,18 +62,3 @@ def _segments(inputs: Inputs, tokens: Tensor, splits: bool) -> Tensor | None:
         return None
     positions = positions.to(tokens.device).expand(batch, length)
     return numbered(positions - torch.arange(length, device=tokens.device))
-
-
-def _by_rule(inputs: Inputs, documents: Documents, settings: Settings) -> Tensor | None:
-    rule = settings.rule
-    if rule == "none" or len(rule) == 0:
-        return None
-    if not isinstance(rule, str):
-        if inputs.get("input_ids") is None:
-            raise ValueError(
-                "This model picks its global tokens by id, and got inputs_embeds in place of "
-                "input_ids. Pass global_attention_mask= with them."
-            )
-        return torch.stack([inputs["input_ids"] == token for token in rule]).any(0)
-    first = documents.index == documents.start
-    return first if rule == "first" else first | (documents.index == documents.end)

@@ -9,25 +9,55 @@ from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 
 
-def place(inputs: Inputs, given: Tensor | None, layout: Layout, state: State) -> Tensor | None:
-    """`given` is the caller's `position_ids`, if the model takes them."""
+def place(
+    inputs: Inputs, given: Tensor | None, layout: Layout, state: State, is_foreign: bool
+) -> Tensor | None:
+    """`given` is the caller's `position_ids`, if the model takes them. None leaves it to stock."""
     documents, first = layout.documents, state.first_position
-    if not is_packed_by_name(inputs) or (given is not None and given.dim() > 2):
+    if documents is None or (given is not None and given.dim() > 2):
         return given
-    if given is None:
-        return _offsets(inputs, documents, first) + first
-    if first == 0:
-        return given
-    # Collators count each document from 0, whatever the model counts from.
-    given = given.to(documents.index.device).expand_as(documents.real)
-    return torch.where(documents.at(given, documents.start) == 0, given + first, given)
+    period = state.settings.trained_length if state.is_absolute and not layout.is_full else None
+    if given is not None:
+        offsets = given.to(documents.index.device).expand_as(documents.real) - first
+        if first > 0 and is_packed_by_name(inputs):
+            # Collators count each document from 0, whatever the model counts from.
+            from_zero = documents.at(offsets, documents.start) == -first
+            offsets = torch.where(from_zero, offsets + first, offsets)
+        elif period is None:
+            return given
+    elif is_packed_by_name(inputs):
+        offsets = _from_start(inputs, documents, first)
+    elif period is not None:
+        offsets = _from_start(inputs, documents, first, documents.end >= period)
+    elif layout.is_short is not None and state.is_absolute and not is_foreign:
+        if layout.masks.attention_mask is None:
+            return None
+        # Padding on its left may have pushed a short document past the trained positions.
+        is_pushed = layout.is_short & (documents.end >= (state.settings.full_length or 0))
+        offsets = _from_start(inputs, documents, first, is_pushed)
+    else:
+        return None
+    return (offsets if period is None else _repeated(offsets, period, layout, documents)) + first
 
 
-def _offsets(inputs: Inputs, documents: Documents, first: int) -> Tensor:
-    """From each document's first real token. Padding gets 0."""
-    offsets = documents.index - documents.start
+def _from_start(
+    inputs: Inputs, documents: Documents, first: int, only: Tensor | None = None
+) -> Tensor:
+    """Counted from each document's first real token. Outside `only`, as stock counts."""
     if first > 0 and inputs.get("input_ids") is not None:
         # Models whose positions start after the padding id don't count that token.
-        count = (inputs["input_ids"] != first - 1).cumsum(1)
-        offsets = count - documents.at(count, documents.start)
-    return torch.where(documents.real, offsets, 0)
+        counts = (inputs["input_ids"] != first - 1) & documents.real
+        before = counts.cumsum(1) - counts.long()
+        return torch.where(counts, before - documents.at(before, documents.start), -1)
+    offsets = torch.where(documents.real, documents.index - documents.start, 0)
+    return offsets if only is None else torch.where(only, offsets, documents.index)
+
+
+def _repeated(offsets: Tensor, period: int, layout: Layout, documents: Documents) -> Tensor:
+    """Below `period`. Later tokens never take the positions of the leading global ones."""
+    is_global = layout.masks.global_attention_mask
+    if is_global is None:
+        return torch.where(offsets < period, offsets, offsets % period)
+    kept = documents.at(offsets, documents.first(documents.real & ~is_global))
+    kept = torch.where((kept > 0) & (kept < period), kept, 0)
+    return torch.where(offsets < period, offsets, kept + (offsets - kept) % (period - kept))

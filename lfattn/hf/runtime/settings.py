@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from lfattn.checks import MAX_LENGTH
 from lfattn.pattern import Dilation, Window, as_integer
 
-GLOBAL_RULES = ("ends", "first", "none")
+GLOBAL_RULES = ("ends", "first", "question", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
+PATTERN_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
 
 GlobalTokens = str | tuple[int, ...]
 Exceptions = Mapping[int, Mapping[str, int | Sequence[int]]]
@@ -24,6 +25,9 @@ class Settings:
     global_tokens: GlobalTokens = "ends"
     global_projections: bool = False
     max_length: int | None = None
+    trained_length: int | None = None  # positions repeat below this
+    full_length: int | None = None  # documents up to this long get full attention
+    separator: int | None = None  # the id of the token that ends each text of a pair
     every_layer: bool = False  # `window` also replaces the windows that layers were trained with
     # What `patch` found, for `unpatch`.
     stock_length: int | None = None
@@ -37,15 +41,16 @@ class Settings:
         plain: dict[str, object] = {name: _plain(name, getattr(self, name)) for name in given}
         plain["layers"] = _layers(self.layers)
         plain["global_tokens"] = _global_tokens(self.global_tokens)
-        for name in ("max_length", "stock_length"):
+        for name in ("max_length", "trained_length", "full_length", "stock_length"):
             length = getattr(self, name)
             plain[name] = None if length is None else as_integer(name, length)
             if length is not None and not 1 <= length <= MAX_LENGTH:
                 raise ValueError(
-                    f"{name} must be at least 1 and at most {MAX_LENGTH}, got {length}. Try 4096."
+                    f"{name} must be at least 1 and at most {MAX_LENGTH}, got {length}."
                 )
-        if self.tokenizer_length is not None:
-            as_integer("tokenizer_length", self.tokenizer_length)
+        for name in ("separator", "tokenizer_length"):
+            if getattr(self, name) is not None:
+                as_integer(name, getattr(self, name))
         for name, value in plain.items():
             object.__setattr__(self, name, value)
 
@@ -80,7 +85,8 @@ def _global_tokens(rule: object) -> GlobalTokens:
     if rule is None or isinstance(rule, str):
         if rule is None or rule not in GLOBAL_RULES:
             raise ValueError(
-                f"global_tokens is {rule!r}. Use 'ends', 'first', 'none', or a list of token ids."
+                f"global_tokens is {rule!r}. Use 'ends', 'first', 'question', 'none', or a list "
+                "of token ids."
             )
         return rule
     ids = rule if isinstance(rule, Sequence | set | frozenset) else [rule]

@@ -27,6 +27,7 @@ class State:
     row: str | None  # its type in `FAMILIES`
     depth: int
     first_position: int  # the id of a document's first token
+    is_absolute: bool  # its positions are added to the tokens, not compared between them
     spare_positions: int | None  # how far the config's length exceeds the limit, if there is one
     added_projections: bool
 

@@ -108,7 +108,7 @@ def _patch_as_trained(model: PreTrainedModel, config: peft.PeftConfig) -> None:
         longest = max(trained.max_length or 0, (now and now.max_length) or 0) or None
         lengths = {"max_length": longest, "stock_length": target.stock_length}
         trained = dataclasses.replace(trained, **lengths)  # type: ignore[arg-type]
-        found = {"tokenizer_length": trained.tokenizer_length}
+        found = {"tokenizer_length": trained.tokenizer_length, "separator": trained.separator}
         if now and dataclasses.replace(now, **lengths, **found) != trained:  # type: ignore[arg-type]
             warnings.warn(
                 "This adapter was trained under other lfattn settings than its model has, so the "

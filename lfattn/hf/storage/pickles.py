@@ -71,7 +71,9 @@ def _patch_again(model: PreTrainedModel) -> None:
         (old,) = pending
         target.config._attn_implementation_internal = old.stock_implementation
         settings = Settings(**vars(old.settings), every_layer=all(target.own_windows()))
-        vars(target.encoder)[STATE] = State(settings, target.row, 0, 0, None, bool(old.added))
+        vars(target.encoder)[STATE] = State(
+            settings, target.row, 0, 0, False, None, bool(old.added)
+        )
         target = Target(model)
     assert target.state is not None
     plan.Plan(target, target.state.settings).apply()
