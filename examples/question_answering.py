@@ -78,15 +78,21 @@ def passes(table: Dataset, tokenizer: Any, overlap: int, labelled: bool) -> Data
     return Dataset.from_list(rows)
 
 
+def best_span(starts: Tensor, ends: Tensor) -> tuple[float, int, int]:
+    """Its score, and its first and last token."""
+    padded = torch.nn.functional.pad(ends, (0, LONGEST_ANSWER - 1), value=-torch.inf)
+    scores = starts[:, None] + padded.unfold(0, LONGEST_ANSWER, 1)
+    first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
+    return float(scores.max()), first, first + extra
+
+
 def best_answers(table: Dataset, chunks: Dataset, starts: Tensor, ends: Tensor) -> list[str]:
     found = collections.defaultdict(list)
     for chunk, start, end in zip(chunks.to_list(), starts, ends, strict=True):
         offsets, index = chunk["offsets"], chunk["document"]
         context = slice(chunk["first"], chunk["first"] + len(offsets))
-        padded = torch.nn.functional.pad(end[context], (0, LONGEST_ANSWER - 1), value=-torch.inf)
-        scores = start[context, None] + padded.unfold(0, LONGEST_ANSWER, 1)
-        first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
-        found[index].append((float(scores.max()), offsets[first][0], offsets[first + extra][1]))
+        score, first, last = best_span(start[context], end[context])
+        found[index].append((score, offsets[first][0], offsets[last][1]))
     return [text[slice(*max(found[index])[1:])] for index, text in enumerate(table["context"])]
 
 

@@ -1,0 +1,1 @@
+"""How good the answers of real models are, patched and stock, with no training."""

@@ -1,0 +1,52 @@
+"""Extract the answer to a question, from a document with the fact and three distractors."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoModelForQuestionAnswering, PreTrainedModel
+
+from benchmarks.quality.task import Task
+from examples.question_answering import best_span, scores
+
+_OVERLAP = 128
+
+
+class Reading(Task[str]):
+    MODEL = "distilbert/distilbert-base-cased-distilled-squad"
+    HEAD = AutoModelForQuestionAnswering
+    METRIC = "exact match"
+    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 384, True
+
+    @property
+    def stock_limit(self) -> int:
+        return self.TRAINED_LENGTH
+
+    def make_items(self) -> None:
+        self.items = []
+        for at, (length, depth) in enumerate(self.depths()):
+            fact = self.source.fact(at)
+            document = self.source.document(length, fact, depth)
+            self.items.append((fact, document))
+            self.hidden += [at] * self.source.is_cut_off(fact, document, self.stock_limit)
+
+    def read(self, model: PreTrainedModel, limit: int, item: int) -> str:
+        return self._answer(model, item, max_length=limit)
+
+    def read_in_chunks(self, item: int) -> str:
+        options = {"max_length": self.stock_limit, "stride": _OVERLAP}
+        return self._answer(self.stock, item, return_overflowing_tokens=True, **options)
+
+    def _answer(self, model: PreTrainedModel, item: int, **options: object) -> str:
+        fact, document = self.items[item]
+        found = self.tokenizer([fact.question], [document], truncation="only_second", **options)
+        spans = []
+        for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
+            out = model(inputs["input_ids"], inputs["attention_mask"])
+            places = torch.tensor([part == 1 for part in chunk.sequence_ids]).nonzero()[:, 0]
+            score, *ends = best_span(out.start_logits[0, places], out.end_logits[0, places])
+            first, last = (chunk.offsets[places[at]] for at in ends)
+            spans.append((score, document[first[0] : last[1]]))
+        return max(spans)[1]
+
+    def score(self, outputs: Sequence[str], items: Sequence[int]) -> float:
+        return sum(scores(outputs[at], self.items[at][0].answer)[0] for at in items) / len(items)

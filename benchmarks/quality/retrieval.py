@@ -1,0 +1,91 @@
+"""Find the document that a sentence was taken out of, among its neighbours in the text."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, PreTrainedModel
+
+from benchmarks.quality.task import BARE, LONGEST, Method, Task
+
+_QUERIES = 5  # for each document, from five depths
+_SHORTEST_QUERY = 10  # words
+
+
+class Retrieval(Task[Tensor]):
+    """An output has one vector, or one for each chunk, of which the best then counts."""
+
+    MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+    HEAD = AutoModel
+    METRIC = "recall at 1"
+    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 256, True
+
+    @property
+    def stock_limit(self) -> int:
+        return self.TRAINED_LENGTH
+
+    def make_items(self) -> None:
+        self.items, self.queries, start = [""] * len(self.lengths), {}, 0
+        for item in self.source.chance.sample(range(len(self.lengths)), len(self.lengths)):
+            words = self.source.passage(self.lengths[item] - 2, start)
+            start += len(words)
+            sentences = " ".join(words).split(" . ")
+            long = [x for x in sentences if len(x.split()) >= _SHORTEST_QUERY and "=" not in x]
+            taken = dict.fromkeys(
+                long[(2 * at + 1) * len(long) // (2 * _QUERIES)]
+                for at in range(_QUERIES if long else 0)
+            )
+            self.items[item] = " . ".join(x for x in sentences if x not in taken)
+            self.queries[item] = [self._embed(self.stock, x, self.stock_limit) for x in taken]
+
+    def methods(self) -> dict[str, Method[Tensor]]:
+        return super().methods() | {"stock, best chunk": self._chunks}
+
+    def trials(self) -> dict[str, Method[Tensor]]:
+        """Also LongEmbed's two ways to squeeze a document into the trained positions."""
+        found = super().trials() | {BARE: self.patched(), "stock, best chunk": self._chunks}
+        for attention, model in (
+            ("full", self.stock),
+            ("windowed", self.patched_model(window=512)),
+        ):
+            for name, grouped in (("interpolated", False), ("grouped", True)):
+                squeezed = functools.partial(self._squeezed, model, grouped)
+                found[f"{name} positions, {attention} attention"] = squeezed
+        return found
+
+    def read(self, model: PreTrainedModel, limit: int, item: int) -> Tensor:
+        return self._embed(model, self.items[item], limit)
+
+    def read_in_chunks(self, item: int) -> Tensor:
+        return torch.nn.functional.normalize(self._chunks(item).mean(0, keepdim=True))
+
+    def score(self, outputs: Sequence[Tensor], items: Sequence[int]) -> float:
+        asked = [(item, query) for item in items for query in self.queries[item]]
+        queries = torch.cat([query for _, query in asked])
+        best = torch.stack([(queries @ x.T).amax(1) for x in outputs]).argmax(0)
+        return float((best == torch.tensor([item for item, _ in asked])).float().mean())
+
+    def _chunks(self, item: int) -> Tensor:
+        return self._embed(
+            self.stock, self.items[item], self.stock_limit, return_overflowing_tokens=True
+        )
+
+    def _embed(self, model: PreTrainedModel, text: str, limit: int, **options: object) -> Tensor:
+        found = self.tokenizer([text], truncation=True, max_length=limit, **options)
+        return _pooled([model(**inputs).last_hidden_state for inputs in self.passes(found)])
+
+    def _squeezed(self, model: PreTrainedModel, grouped: bool, item: int) -> Tensor:
+        (inputs,) = self.passes(
+            self.tokenizer([self.items[item]], truncation=True, max_length=LONGEST)
+        )
+        ids, embeddings = inputs.pop("input_ids"), self.stock.embeddings
+        place = torch.arange(ids.shape[1]) * min((self.TRAINED_LENGTH - 1) / ids.shape[1], 1)
+        below, table = place.long(), embeddings.position_embeddings.weight
+        between = (table[below + 1] - table[below]) * (0 if grouped else (place - below)[:, None])
+        vectors = embeddings.word_embeddings(ids) + between
+        return _pooled([model(inputs_embeds=vectors, position_ids=below[None], **inputs)[0]])
+
+
+def _pooled(states: Sequence[Tensor]) -> Tensor:
+    return torch.nn.functional.normalize(torch.cat([x.mean(1) for x in states]))
