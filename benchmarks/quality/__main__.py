@@ -45,7 +45,7 @@ def timed(methods: Mapping[str, Method[Any]], item: int) -> dict[str, tuple[Any,
 
 def measure(task: Task[Any], methods: Mapping[str, Method[Any]]) -> dict[str, Any]:
     count = len(task.lengths)
-    timed(methods, 0)  # builds the kernels
+    timed(methods, next((at for at in range(count) if task.lengths[at] > 512), 0))  # builds kernels
     rounds = []
     for item in range(count):
         progress(f"  item {item + 1} of {count}")

@@ -8,11 +8,10 @@ from typing import Any
 
 from transformers import AutoModelForTokenClassification, PreTrainedModel, pipeline
 
-from benchmarks.quality.task import Task
+from benchmarks.quality.task import Method, Task
 
 _Entities = set[tuple[int, int, str]]  # first character, last, and kind
 _GROUP = 300  # characters, after which a group of sentences ends at the next full stop
-_OVERLAP = 128
 
 
 class Tagging(Task[_Entities]):
@@ -29,9 +28,16 @@ class Tagging(Task[_Entities]):
     def read(self, model: PreTrainedModel, limit: int, item: int) -> _Entities:
         return _entities(self.tagger(model, limit)(self.items[item]))
 
+    def methods(self) -> dict[str, Method[_Entities]]:
+        short = functools.partial(self._strided, self.TRAINED_LENGTH)
+        return super().methods() | {f"stock, in chunks of {self.TRAINED_LENGTH}": short}
+
     def read_in_chunks(self, item: int) -> _Entities:
-        tagger = self.tagger(self.stock, self.stock_limit)
-        return _entities(tagger(self.items[item], stride=_OVERLAP, aggregation_strategy="first"))
+        return self._strided(self.stock_limit, item)
+
+    def _strided(self, limit: int, item: int) -> _Entities:
+        tagger = self.tagger(self.stock, limit)
+        return _entities(tagger(self.items[item], stride=limit // 4, aggregation_strategy="first"))
 
     def score(self, outputs: Sequence[_Entities], items: Sequence[int]) -> float:
         shared = sum(len(outputs[at] & self.reference(at)) for at in items)

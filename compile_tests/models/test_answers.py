@@ -233,3 +233,40 @@ def test_pairs_through_libraries_that_pass_no_mask(model_type, tmp_path):
     settings = transformers.TrainingArguments(tmp_path / "out", use_cpu=True, disable_tqdm=True)
     found = transformers.Trainer(model, settings, processing_class=tokenizer).predict(rows)
     assert_close(torch.tensor(found.predictions).flatten(), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("model_type", ["roberta", "mpnet"])
+def test_a_bare_patch_keeps_what_is_no_pair_and_what_the_mask_hides(model_type):
+    stock = tiny(model_type)
+    bare, plain = (lfattn.patch(copy.deepcopy(stock), global_tokens=x) for x in (None, "ends"))
+    joined = torch.cat([encode("roberta", 40)[0]["input_ids"] for _ in range(4)], 1)[:, 7:160]
+    assert_close(bare(joined)[0], plain(joined)[0])
+
+    inputs = tokens(100)
+    inputs["attention_mask"][:, 10:13] = inputs["attention_mask"][1, 40:] = 0
+    found, short = bare(**inputs)[0], stock(**{name: x[1:, :40] for name, x in inputs.items()})[0]
+    assert_close(found[0], plain(**inputs)[0][0], **CLOSE)
+    assert_close(found[1:, 13:40], short[:, 13:], **CLOSE)
+
+
+def test_a_pair_that_cannot_be_read_is_reported():
+    vectors = torch.randn(1, 100, 32)
+    with pytest.warns(UserWarning, match="can't find it in inputs_embeds"):
+        lfattn.patch(tiny("roberta"))(inputs_embeds=vectors)
+    with pytest.raises(ValueError, match="can't find it in inputs_embeds"):
+        lfattn.patch(tiny("roberta"), global_tokens="question")(inputs_embeds=vectors)
+
+
+def test_a_long_question_leaves_a_quarter_of_the_positions():
+    model, (pair, _) = lfattn.patch(tiny("bert"), trained_length=64), encode("bert", 60, 200)
+    seen = []
+    model.embeddings.position_embeddings.register_forward_pre_hook(lambda _, x: seen.extend(x))
+    model(**pair)
+    assert seen[0][0, 64:].unique().tolist() == list(range(48, 64))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+def test_a_trace_of_a_short_input_serves_a_long_one():
+    model = lfattn.patch(tiny("bert", return_dict=False))
+    traced, inputs = torch.jit.trace(model, tuple(tokens().values())), tokens(100)
+    assert_close(traced(*inputs.values())[0], model(**inputs)[0])

@@ -1,5 +1,7 @@
 """Which tokens are global when a call brings no `global_attention_mask`."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -25,12 +27,25 @@ def by_rule(inputs: Inputs, documents: Documents, settings: Settings) -> Tensor 
     ends = first | (documents.index == documents.end)
     second = _second_text(inputs, documents, settings) if rule == "question" else None
     if second is None:
+        if rule == "question" and inputs.get("inputs_embeds") is not None:
+            _report_unread_pairs(settings)
         return ends
     is_pair = second < documents.end  # one last token is a suffix, as mBART's language is
     if settings.full_length is not None:
         # Nobody asked for this rule, and so long a first text is a document, not a question.
         is_pair = is_pair & (second - documents.start < settings.full_length)
     return torch.where(is_pair, documents.real & (documents.index < second), ends)
+
+
+def _report_unread_pairs(settings: Settings) -> None:
+    message = (
+        "This model makes a pair's first text global, and can't find it in inputs_embeds. Pass "
+        "token_type_ids= or global_attention_mask= with them, or patch with global_tokens='ends'."
+    )
+    if settings.full_length is None:
+        raise ValueError(message)
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, stacklevel=2)
 
 
 def _second_text(inputs: Inputs, documents: Documents, settings: Settings) -> Tensor | None:
@@ -41,6 +56,10 @@ def _second_text(inputs: Inputs, documents: Documents, settings: Settings) -> Te
         is_separator = _separators(ids, documents, settings)
         first = documents.first(real & is_separator & (index > documents.start))
         found = documents.first(real & ~is_separator & (index > first))  # RoBERTa puts two
+        if settings.full_length is not None:
+            # Unasked, take only a whole pair for one: masked LM joins many texts, and cuts them.
+            closing = documents.first(real & is_separator & (index > found))
+            found = torch.where(closing == documents.end, found, NOWHERE)
     if types is not None:
         changed = documents.first(real & (types != documents.at(types, documents.start)))
         found = changed if found is None else torch.where(changed < NOWHERE, changed, found)

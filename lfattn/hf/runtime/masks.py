@@ -29,7 +29,7 @@ def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> La
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
     full_length = settings.full_length if given is None else None
     # A length that is dynamic takes the general way below, so that one graph serves all.
-    if full_length is not None and statically_known_true(tokens.shape[1] <= full_length):
+    if full_length is not None and _is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
         if real is not None and can_read(real) and real.all():
             real = None  # as transformers does, for the sake of torch's fastest kernel
@@ -43,6 +43,10 @@ def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> La
     is_short = documents.end - documents.start < full_length
     is_global = is_short.expand_as(documents.real) if is_global is None else is_global | is_short
     return Layout(Masks(real, is_global, segments), documents, is_short=is_short)
+
+
+def _is_known(fact: bool) -> bool:
+    return not torch.jit.is_tracing() and statically_known_true(fact)
 
 
 def is_packed_by_name(inputs: Inputs) -> bool:

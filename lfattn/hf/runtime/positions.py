@@ -44,13 +44,16 @@ def _from_start(
     inputs: Inputs, documents: Documents, first: int, only: Tensor | None = None
 ) -> Tensor:
     """Counted from each document's first real token. Outside `only`, as stock counts."""
+    counts, stock, padding = documents.real, documents.index.expand_as(documents.real), 0
     if first > 0 and inputs.get("input_ids") is not None:
         # Models whose positions start after the padding id don't count that token.
-        counts = (inputs["input_ids"] != first - 1) & documents.real
+        counts, padding = inputs["input_ids"] != first - 1, -1
         before = counts.cumsum(1) - counts.long()
-        return torch.where(counts, before - documents.at(before, documents.start), -1)
-    offsets = torch.where(documents.real, documents.index - documents.start, 0)
-    return offsets if only is None else torch.where(only, offsets, documents.index)
+        start, stock = documents.at(before, documents.start), torch.where(counts, before, padding)
+    else:
+        start = documents.start
+    offsets = torch.where(counts & documents.real, stock - start, padding)
+    return offsets if only is None else torch.where(only, offsets, stock)
 
 
 def _repeated(offsets: Tensor, period: int, layout: Layout, documents: Documents) -> Tensor:
@@ -59,5 +62,5 @@ def _repeated(offsets: Tensor, period: int, layout: Layout, documents: Documents
     if is_global is None:
         return torch.where(offsets < period, offsets, offsets % period)
     kept = documents.at(offsets, documents.first(documents.real & ~is_global))
-    kept = torch.where((kept > 0) & (kept < period), kept, 0)
+    kept = kept.clamp(0, period * 3 // 4)  # or the rest would share a handful of positions
     return torch.where(offsets < period, offsets, kept + (offsets - kept) % (period - kept))
