@@ -167,3 +167,16 @@ def test_a_stock_model_is_built_and_saved_as_ever(stock, tmp_path):
     assert "lfattn" not in (tmp_path / stock / "config.json").read_text()
     with pytest.raises(ValueError, match="was not saved patched"):
         lfattn.from_pretrained(stock, model_class=CrossEncoder)
+
+
+def test_lora_added_before_the_patch_loads_with_only_lfattn_imported(stock, tmp_path):
+    model = peft.get_peft_model(Classifier.from_pretrained(stock), peft.LoraConfig(**LORA))
+    lfattn.patch(model, **OPTIONS).eval().save_pretrained("lora")
+    torch.save((inputs := tokens(90), model(**inputs).logits), "expected.pt")
+    code = """
+        import os, sys, torch, lfattn
+        os.chdir(sys.argv[1])
+        inputs, expected = torch.load("expected.pt")
+        torch.testing.assert_close(lfattn.from_pretrained("lora")(**inputs).logits, expected)
+    """
+    assert run_python(code, tmp_path, LFATTN_BACKEND="chunks") == ""

@@ -1,5 +1,6 @@
 """Is a reloaded model the one that was saved, and does a save that goes wrong lose nothing?"""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -260,3 +261,68 @@ def test_a_convert_that_fails_leaves_nothing(tmp_path):
         with pytest.raises(SystemExit, match=r"could not be written.*full"):
             convert(source, tmp_path / "b")
     assert not (tmp_path / "b").exists()
+
+
+def test_a_config_follows_its_model(tmp_path):
+    model = lfattn.patch(tiny("distilbert", n_layers=3), window=8, layers={0: {"window": 2}})
+    model = copy.deepcopy(model)
+    del model.transformer.layer[0]
+    model.config.n_layers = 2
+    model.resize_position_embeddings(200)
+    twin = AutoModel.from_config(model.config).eval()
+    twin.load_state_dict(model.state_dict())
+    assert_same(twin, model)
+    model.transformer.layer[0] = lfattn.patch(twin, window=4).transformer.layer[0]
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    assert_same(lfattn.from_pretrained(tmp_path), model)
+    assert (
+        "import lfattn"
+        in json.loads((tmp_path / "config.json").read_text())["experts_implementation"]
+    )
+
+
+def test_an_encoder_that_its_models_config_does_not_describe(tmp_path):
+    head = tiny("roberta", transformers.AutoModelForMaskedLM)
+    other = tiny("roberta", num_attention_heads=2, hidden_act="relu")
+    head.roberta, other.pooler = lfattn.patch(other, window=4, max_length=100), None
+    head.tie_weights()
+    assert_same(reloaded(head, tmp_path / "head"), head, 100)
+
+    model = Towers(tiny("bert").config).eval()
+    del lfattn.patch(model.towers[1], window=2, max_length=100).encoder.layer[0]
+    again = reloaded(model, tmp_path / "towers", model_class=Towers)
+    assert_same(again.towers[1], model.towers[1], 100)
+
+
+def test_a_layer_dropped_and_then_another_patch(tmp_path):
+    model = lfattn.patch(tiny("longformer", num_hidden_layers=3, attention_window=[4, 8, 16]))
+    del model.encoder.layer[1]
+    assert_same(reloaded(lfattn.patch(model, max_length=100), tmp_path), model, 100)
+
+
+def test_a_length_given_on_loading_holds_and_unpatching_leaves_no_trace(tmp_path):
+    lfattn.patch(tiny("bert"), window=4, max_length=100).save_pretrained(tmp_path)
+    model = lfattn.from_pretrained(
+        tmp_path, max_position_embeddings=200, ignore_mismatched_sizes=True
+    )
+    assert lfattn.describe(model).max_length == 200
+    lfattn.unpatch(model).save_pretrained(tmp_path / "stock")
+    assert "lfattn" not in (tmp_path / "stock" / "config.json").read_text()
+
+
+def test_a_subclasses_own_table_is_left_alone():
+    model = tiny("bert")
+    model.sentences = nn.ModuleDict({"position_embeddings": nn.Embedding(10, 32)})
+    assert len(lfattn.patch(model).sentences.position_embeddings.weight) == 10
+
+
+def test_convert_keeps_the_question_rule_under_a_new_window(tmp_path):
+    convert(
+        saved(lfattn.patch(tiny("bert"), max_length=100), tmp_path / "a"),
+        tmp_path / "b",
+        "--window",
+        16,
+    )
+    layer = lfattn.describe(lfattn.from_pretrained(tmp_path / "b")).layers[0]
+    assert (layer.window, layer.global_tokens) == ((8, 8), "question")

@@ -292,3 +292,12 @@ def test_growing_a_table_takes_memory_near_its_size():
             print(grown * 1024 / (40960 * 768 * 4))
     """
     assert max(map(float, run_python(code).split())) < 1.5
+
+
+def test_a_global_mask_does_not_reach_a_second_run_unasked():
+    class Twice(Head):
+        def forward(self, input_ids, **others):
+            return self.bert(input_ids, **others)[0], self.bert(input_ids.flip(1))[0]
+
+    with pytest.raises(ValueError, match="this head made 2"):
+        lfattn.patch(Twice(tiny("bert")), window=4)(**marked())

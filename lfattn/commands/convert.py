@@ -28,9 +28,12 @@ def run(options: argparse.Namespace) -> None:
     from safetensors import SafetensorError
 
     from lfattn import hf
+    from lfattn.hf.runtime.settings import PATTERN_OPTIONS
     from lfattn.hf.storage import loading, staging
 
-    if options.out.exists() and (options.out.is_file() or any(options.out.iterdir())):
+    if options.out.is_file() or any(
+        not x.name.startswith(staging.PREFIX) for x in options.out.glob("*")
+    ):
         raise ValueError(f"{options.out} exists, and would be overwritten. Name a new folder.")
     loading.check_folder(options.model)
     config = transformers.AutoConfig.from_pretrained(options.model)
@@ -41,7 +44,10 @@ def run(options: argparse.Namespace) -> None:
         print("Its class is not one of transformers', so only the encoder is kept, with no head.")
     model = getattr(transformers, name, transformers.AutoModel).from_pretrained(options.model)
     given = {name: x for name in _OPTIONS if (x := getattr(options, name)) is not None}
-    hf.patch(model, tokenizer=tokenizer, **{**hf.describe(model).options, **given})
+    before = hf.describe(model)
+    if before.full_length and not given.keys().isdisjoint(PATTERN_OPTIONS):
+        given = {"window": before.layers[0].window, "global_tokens": "question"} | given
+    hf.patch(model, tokenizer=tokenizer, **{**before.options, **given})
     try:
         with staging.staged(options.out) as stage:
             has_pooling = _copy_sentence_modules(options.model, stage, tokenizer.model_max_length)

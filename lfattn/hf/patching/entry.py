@@ -31,8 +31,8 @@ def of_encoder(target: Target) -> Entry:
 
 
 def attach(config: PreTrainedConfig, entry: Entry) -> None:
-    """For models that are built from this config. Saving works the entry out afresh."""
-    vars(config).update({KEY: entry, GUARDED[0]: LOAD_GUARD})
+    """For models that are built from this config. It is worked out afresh before each use."""
+    vars(config).update({KEY: entry, **dict.fromkeys(GUARDED, LOAD_GUARD)})
 
 
 def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTrainedConfig:

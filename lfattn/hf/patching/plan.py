@@ -61,6 +61,10 @@ class Plan:
                 module.add_module(name, projection)
             if family.forward or added:
                 subclass.extend(module, {"forward": family.forward or projections.around_attention})
+        for adapter in (
+            getattr(target.model, "peft_config", {}).values() if any(self.projections) else ()
+        ):
+            projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
         if family.table is not None:
             subclass.extend(getattr(target.encoder, family.table[0]), {"forward": family.table[1]})
         if family.switch is not None:
@@ -157,13 +161,6 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
             config = copy.deepcopy(vars(module)["config"], copies)
             vars(module)["config"] = entry.detach(config, "eager")
     return copy.deepcopy(target.config, copies)
-
-
-def own_config(target: Target) -> None:
-    """Gives the encoder a config apart from its model's, so that only its table is resized."""
-    copies: dict[int, object] = {}
-    for module in filter(_holds_config, target.encoder.modules()):
-        vars(module)["config"] = copy.deepcopy(vars(module)["config"], copies)
 
 
 def _holds_config(module: nn.Module) -> bool:

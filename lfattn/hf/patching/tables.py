@@ -19,6 +19,7 @@ _BUFFERS = ("position_ids", "token_type_ids")
 # The names under which torch and PEFT hold a module that they wrap.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _ADAPTED = {"original_module", "base_layer"}
+_MOST_RESERVED = 4  # rows beyond the config's length, as BART has two
 _ROWS_AT_ONCE = 256  # of a sinusoid, which is worked out in float64
 
 
@@ -36,7 +37,7 @@ class Tables:
         self.size: int | None = getattr(config, family.length, None) if family.text else None
         parts = [encoder, decoder] if family.length == "max_position_embeddings" else [encoder]
         parts = [] if self.size is None else parts
-        found = [[] if part is None else list(_tables_in(part)) for part in parts]
+        found = [[] if part is None else list(_tables_in(part, self.size or 0)) for part in parts]
         self.tables = [table for tables in found for table in tables]
         modules = [module for part in parts if part is not None for module in part.modules()]
         self.generated = [module for module in modules if hasattr(type(module), "make_weights")]
@@ -93,11 +94,14 @@ def unwrapped(name: str, wrappers: Sequence[str] | set[str] = _WRAPPED) -> str:
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
-def _tables_in(part: nn.Module) -> Iterator[nn.Embedding]:
+def _tables_in(part: nn.Module, size: int) -> Iterator[nn.Embedding]:
+    """Those that the config's length sizes. A user's own may go by the same name."""
     for name, module in part.named_modules():
         is_named = unwrapped(name, _WRAPPED | _ADAPTED).rpartition(".")[2] in _TABLES
         if is_named and ("weight" in module._parameters or isinstance(module, nn.Embedding)):
-            yield module
+            spare = _row_count(module) - size
+            if 0 <= spare <= _MOST_RESERVED or hasattr(module, "get_embedding"):
+                yield module
 
 
 def _row_count(table: nn.Embedding) -> int:

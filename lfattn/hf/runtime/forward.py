@@ -21,7 +21,7 @@ class _HeadCall(Scope):
 
     def __init__(self, keywords: Inputs) -> None:
         super().__init__(1)
-        self.keywords, self.deliveries = keywords, 0
+        self.keywords, self.runs, self.deliveries = keywords, 0, 0
 
 
 _HEAD_CALLS = Slot()
@@ -41,10 +41,10 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
         return stock.run(inputs)
     call = _HeadCall(ours)
     result = _HEAD_CALLS.run(call, lambda: stock.run(inputs))
-    if call.deliveries > 1 or (call.deliveries == 0 and not sees_them):
+    if call.runs != 1 and (call.deliveries or not sees_them):
         raise ValueError(
             f"{next(iter(ours))} fits one run of the encoder, and this head made "
-            f"{call.deliveries}. Add it to the head's forward, and pass it to the encoder there."
+            f"{call.runs}. Add it to the head's forward, and pass it to the encoder there."
         )
     return result
 
@@ -89,9 +89,8 @@ def _take_from_head(inputs: Inputs) -> None:
     head = _HEAD_CALLS.read()
     if isinstance(head, _HeadCall):
         missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}
-        if missing:
-            inputs.update(missing)
-            head.deliveries += 1
+        inputs.update(missing)
+        head.runs, head.deliveries = head.runs + 1, head.deliveries + bool(missing)
 
 
 def _had_flash_attention(encoder: nn.Module) -> bool:

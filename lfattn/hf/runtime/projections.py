@@ -36,6 +36,17 @@ def is_global_weight(name: str) -> bool:
     return any(f".{x}{SUFFIX}." in name for names in _NAMES for x in names)
 
 
+def adapt_too(adapter_config: object, module: nn.Module) -> None:
+    """They began as copies, so a PEFT adapter for `query` is meant for the global rows' too."""
+    settings = vars(adapter_config)
+    targets = settings.get("target_modules")
+    if isinstance(targets, str) and targets != "all-linear" and SUFFIX not in targets:
+        settings["target_modules"] = f"(?:{targets})(?:{SUFFIX})?"
+    elif targets and not isinstance(targets, str):
+        copies = {x + SUFFIX for x in targets if x.rpartition(".")[2] in names_in(module)}
+        settings["target_modules"] = {*targets, *copies}
+
+
 def project(module: nn.Module, hidden: Tensor, suffix: str = "") -> list[Tensor]:
     parts = [getattr(module, name + suffix)(hidden) for name in names_in(module)]
     parts = parts if len(parts) == 3 else list(parts[0].chunk(3, -1))

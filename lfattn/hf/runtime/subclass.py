@@ -7,6 +7,7 @@ the functions given to `extend` by name.
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -15,6 +16,8 @@ from torch import nn
 Inputs = dict[str, Any]  # a method's arguments, by name
 _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., object])
+# Those now alive that have been extended. A config doesn't know its model, which is found here.
+EXTENDED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Signature(NamedTuple):
@@ -123,6 +126,7 @@ def _move(module: nn.Module, cls: type[nn.Module]) -> None:
     if _is_rebound(module):
         del module.forward
     module.__class__ = cls
+    EXTENDED.add(module)
     if "_old_forward" in vars(module):  # where Accelerate's device hooks keep the method
         vars(module)["_old_forward"] = cls.forward.__get__(module)
 
@@ -176,4 +180,6 @@ def _blank(
     keywords: tuple[str, ...],
     beneath: Around | None,
 ) -> nn.Module:
-    return object.__new__(_subclass(stock, _Recipe(methods, keywords, beneath)))
+    module = object.__new__(_subclass(stock, _Recipe(methods, keywords, beneath)))
+    EXTENDED.add(module)
+    return module

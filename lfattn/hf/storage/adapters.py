@@ -66,19 +66,8 @@ def _inject(self: BaseTuner, given: Inputs, stock: Callable[[Inputs], object]) -
     added = [x for x in parts if x.state and x.state.added_projections]
     if added and hasattr(config, "target_modules") and not config.inference_mode:
         self._prepare_adapter_config(config, self.get_model_config(model))  # fills in the default
-        _target_global_projections(config, projections.names_in(added[0].attention[0]))
+        projections.adapt_too(config, added[0].attention[0])
     return stock(given)
-
-
-def _target_global_projections(config: peft.PeftConfig, names: tuple[str, ...]) -> None:
-    """They began as copies, so an adapter for `query` is meant for the global rows' too."""
-    settings = vars(config)
-    targets = settings["target_modules"]
-    if isinstance(targets, str) and targets != "all-linear" and projections.SUFFIX not in targets:
-        settings["target_modules"] = f"(?:{targets})(?:{projections.SUFFIX})?"
-    elif targets and not isinstance(targets, str):
-        copies = {x + projections.SUFFIX for x in targets if x.rpartition(".")[2] in names}
-        settings["target_modules"] = {*targets, *copies}
 
 
 def _save(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]) -> object:

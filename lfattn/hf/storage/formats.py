@@ -1,6 +1,7 @@
 """Reads a config's "lfattn" entry, in any released format, and patches a model as it says.
 
 An entry is the settings of the model's one encoder, or `{"encoders": {name: settings}}`.
+An encoder that its model's config would not build has the differences under "config".
 """
 
 import dataclasses
@@ -70,7 +71,7 @@ def parts(model: PreTrainedModel, entry: Entry) -> Iterator[tuple[Target, Entry]
 def settings_for(target: Target, entry: Entry) -> Settings:
     """The model may have been built with fewer layers than were saved."""
     try:
-        fields = {name: x for name, x in entry.items() if name != "format_version"}
+        fields = {name: x for name, x in entry.items() if name not in ("format_version", "config")}
         if odd := sorted(set(fields) ^ _FIELDS[entry["format_version"]]):
             raise ValueError(f"{odd[0]!r} is {'unknown' if odd[0] in fields else 'missing'}")
         if entry["format_version"] == 1:

@@ -1,7 +1,7 @@
 """Teaches transformers to build and save patched models, whichever of its loaders is used.
 
-Its extension points go by model type, and so can't tell a patched BERT from a stock one. Three
-methods of `PreTrainedModel` are wrapped instead. For any other model they only call the original.
+Its extension points go by model type, and so can't tell a patched BERT from a stock one. Four
+of its methods are wrapped instead. For any other model they only call the original.
 """
 
 import functools
@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.subclass import Inputs
@@ -24,6 +24,7 @@ def install() -> None:
     PreTrainedModel.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]
     wrap(PreTrainedModel, "save_pretrained", _save)
     wrap(PreTrainedModel, "_adjust_missing_and_unexpected_keys", _check_weights)
+    wrap(PreTrainedConfig, "to_dict", _to_dict)
 
 
 def wrap(cls: type, name: str, wrapper: _Wrapper) -> None:
@@ -50,6 +51,11 @@ def _save(model: PreTrainedModel, given: Inputs, stock: Callable[[Inputs], objec
     if saving.concerns_us(model) and "save_directory" in given:
         saving.save(model, given, stock)
         return None
+    return stock(given)
+
+
+def _to_dict(config: PreTrainedConfig, given: Inputs, stock: Callable[[Inputs], object]) -> object:
+    saving.refresh(config)
     return stock(given)
 
 

@@ -1,6 +1,8 @@
 """Builds a model patched if its config says so, before its weights are loaded into it."""
 
 import copy
+import dataclasses
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +17,7 @@ from lfattn.hf.patching.target import DecoderError, Target
 from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.config_view import viewed
 from lfattn.hf.runtime.state import patched_encoders
-from lfattn.hf.storage import formats
+from lfattn.hf.storage import formats, saving, stub
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -44,6 +46,7 @@ def from_pretrained(
     if model_class is not None and _is_sentence_model(model_class):
         return _if_patched(path, model_class(os.fspath(path), **options))
     if find_adapter_config_file(os.fspath(path), **hub) is not None:
+        importlib.import_module("peft")  # first, since that calls into the module below
         from lfattn.hf.storage import adapters
 
         loader = model_class or adapters.auto_class(os.fspath(path), **hub)
@@ -78,8 +81,10 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
         given = viewed(args[0] if args else kwargs.pop("config"))
         if entry.KEY not in vars(given) and entry.is_guard(given._attn_implementation):
             raise formats.damaged("it is missing")
+        saving.refresh(given)
         # The models within it are built stock, and patched as parts of this one.
         config = entry.detach(copy.deepcopy(given))
+        stub.remove(vars(config))
         stock.__init__(
             self,
             *([config, *args[1:]] if args else []),
@@ -97,15 +102,20 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
 
 def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
     for target, part in formats.parts(model, record):
+        if any(
+            getattr(target.config, name, None) != x for name, x in part.get("config", {}).items()
+        ):
+            _rebuild(target, part["config"])
+            target = Target(target.model)
         settings = formats.settings_for(target, part)
         length, stock = target.tables.length, settings.stock_length
         wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
         if wanted != length and target.tables.can_grow and target.config is target.model.config:
             if part["format_version"] == 1:
                 raise formats.damaged(f"it asks for {wanted} positions, but the model has {length}")
-            if target.decoder is not None:  # which was saved at the config's length
-                plan.own_config(target)
-                target = Target(target.model)
+            if length and stock and length != stock:  # so the caller has asked for this length
+                lengths = {"max_length": length, "stock_length": min(length, stock)}
+                settings = dataclasses.replace(settings, **lengths)
         try:
             change = plan.Plan(target, settings)
         except (TypeError, ValueError) as error:
@@ -113,6 +123,18 @@ def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
         change.apply()
     if "encoders" in record:
         entry.attach(model.config, record)
+
+
+def _rebuild(target: Target, changes: entry.Entry) -> None:
+    """Its model built the encoder from the model's config, and the saved one had another."""
+    config = copy.deepcopy(target.config)
+    config.update(changes)
+    encoder, rebuilt = target.encoder, type(target.encoder)(config)
+    for name in [name for name, _ in rebuilt.named_children() if getattr(encoder, name, 0) is None]:
+        setattr(rebuilt, name, None)  # as a head may have no use for the pooler
+    vars(encoder).clear()
+    vars(encoder).update(vars(rebuilt))
+    target.model.tie_weights()
 
 
 def check_weights(

@@ -2,17 +2,18 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import huggingface_hub
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.hf.patching import entry, layers
 from lfattn.hf.patching.entry import Entry
 from lfattn.hf.patching.search import patched_parts
 from lfattn.hf.patching.tables import unwrapped
+from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.hf.storage import shapes, staging, stub
@@ -26,7 +27,8 @@ def concerns_us(model: PreTrainedModel) -> bool:
 
 def save(model: PreTrainedModel, options: Inputs, stock: Callable[[Inputs], object]) -> None:
     """`options` are `save_pretrained`'s arguments, by name."""
-    record, sizes = entry_of(model), shapes.of(model)
+    sizes = shapes.of(model)
+    record = entry_of(model, sizes.get("", {}))
     folder = Path(options["save_directory"])
     weights = options.get("state_dict")
     if any("_orig_mod" in name for name, _ in model.named_modules()):
@@ -48,8 +50,22 @@ def save(model: PreTrainedModel, options: Inputs, stock: Callable[[Inputs], obje
         torch.distributed.barrier()  # as stock does, so that other ranks may read the folder
 
 
-def entry_of(model: torch.nn.Module) -> Entry | None:
-    """Raises if no entry would give a loaded model the attention that this one has."""
+def refresh(config: PreTrainedConfig) -> None:
+    """Brings its entry up to date, if the model that it belongs to is alive."""
+    modules = list(subclass.EXTENDED) if entry.KEY in vars(config) else []
+    owners = [x for x in modules if isinstance(x, PreTrainedModel) and "config" in vars(x)]
+    owners = [x for x in owners if vars(x.config) is vars(config)]
+    if owners:
+        outermost = max(owners, key=lambda x: len(list(x.modules())))
+        with contextlib.suppress(ValueError):  # which saving the model reports
+            vars(config)[entry.KEY] = entry_of(outermost) or vars(config)[entry.KEY]
+
+
+def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | None:
+    """Raises if no entry would give a loaded model the attention that this one has.
+
+    The settings named in `written` go into the model's config itself.
+    """
     found = {}
     for path, target in patched_parts(model):
         live = [layer and layer._replace(number=0) for layer in target.layers()]
@@ -59,7 +75,8 @@ def entry_of(model: torch.nn.Module) -> Entry | None:
                 "Call lfattn.patch(model) again before saving. Some of its layers come from "
                 "another model, and their attention can't be saved with this one's settings."
             )
-        found[unwrapped(path)] = entry.of_encoder(target)
+        own = {k: x for k, x in shapes.differences(model, target).items() if k not in written}
+        found[unwrapped(path)] = entry.of_encoder(target) | ({"config": own} if own else {})
     if set(found) <= {""}:
         return found.get("")
     return {"format_version": entry.FORMAT_VERSION, "encoders": found}
@@ -97,7 +114,7 @@ def _writes(options: Inputs) -> bool:
 def _push(folder: Path, name: str, options: Inputs) -> None:
     hub = huggingface_hub.HfApi(token=options.get("token"))
     repository = hub.create_repo(name, private=options.get("private"), exist_ok=True).repo_id
-    given = {x: options[x] for x in ("commit_message", "create_pr") if x in options}
+    given = {x: options[x] for x in ("commit_message", "create_pr", "revision") if x in options}
     hub.upload_folder(repo_id=repository, folder_path=folder, **given)
 
 

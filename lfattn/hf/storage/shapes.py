@@ -1,10 +1,11 @@
 """What a saved config must say to build the encoder as it now is, whatever was done to it."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.errors import UnsupportedModelError
 from lfattn.hf.patching import entry
@@ -35,6 +36,18 @@ def of(model: PreTrainedModel) -> dict[str, Entry]:
     return {inner[0] if inner else "": sizes | _depth(target)}
 
 
+def differences(model: nn.Module, target: Target) -> Entry:
+    """Where the encoder is not what the config of `model`, which holds it, describes."""
+    own, outer = vars(target.config), getattr(getattr(model, "config", None), "__dict__", {})
+    is_within = any(getattr(x, "__dict__", 0) is own for x in outer.values())
+    if is_within or target.encoder is model or not isinstance(target.encoder, PreTrainedModel):
+        return {}
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    names = {field.name for field in dataclasses.fields(target.config)} - common
+    plain = {k: x for k, x in own.items() if k in names and not isinstance(x, PreTrainedConfig)}
+    return {k: x for k, x in (plain | _depth(target)).items() if k not in outer or outer[k] != x}
+
+
 def _length_to_build_at(target: Target) -> int:
     """A head's own table of that length kept its stock size. Loading then grows the encoder's."""
     length = target.tables.length or 0
@@ -54,10 +67,14 @@ def _depth(target: Target) -> Entry:
     if name is None or stack is None or target.family.schedule is not None:
         return {}
     numbers = [at if layer is None else layer.number for at, layer in enumerate(target.layers())]
+    # Where a module knows its place in the config, that holds however often it was patched.
+    for at, module in enumerate(target.attention):
+        known = (getattr(module, x, None) for x in ("layer_idx", "layer_id"))
+        numbers[at] = next((x for x in known if isinstance(x, int)), numbers[at])
     found: Entry = {name: len(numbers)}
     for setting in _BY_LAYER:
         values = vars(target.config).get(setting)
-        if isinstance(values, list) and target.state and len(values) == target.state.depth:
+        if isinstance(values, list) and len(values) > max(numbers):
             found[setting] = [values[number] for number in numbers]
     if numbers != list(range(len(numbers))):
         _check_buildable(target, stack, found)

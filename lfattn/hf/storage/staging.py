@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+PREFIX = ".lfattn-saving-"
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = re.compile(
     r"(?P<name>.+?)(-\d{5}-of-\d{5})?\.safetensors(\.index(?P<variant>.*)\.json)?"
@@ -19,7 +20,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files are moved into `folder` if the block succeeds."""
     was_there = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".lfattn-saving-", dir=folder))
+    scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=folder))
     try:
         (scratch / "new").mkdir()
         yield scratch / "new"
