@@ -12,7 +12,7 @@ import torch
 from lfattn.backends.refusals import decline_content
 from lfattn.call import Call, Gradients, Result, Upstream
 from lfattn.errors import BackendError, BrokenBackendError
-from lfattn.kernels.triton.tiles import MAX_HEAD_SIZE
+from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 
 _Returned = TypeVar("_Returned")
 _OTHERWISE = "or use LFATTN_BACKEND=chunks"
@@ -29,9 +29,9 @@ def prepare(call: Call, backward: bool) -> None:
     if query.dtype == torch.float64:
         raise BackendError(f"The triton backend has no float64 kernels. Use float32, {_OTHERWISE}.")
     size = max(query.shape[3], call.qkv.value.shape[3])
-    if size > MAX_HEAD_SIZE:
+    if size > MAX_HEAD_DIM:
         raise BackendError(
-            f"The triton backend takes head sizes up to {MAX_HEAD_SIZE}, got {size}. "
+            f"The triton backend takes head sizes up to {MAX_HEAD_DIM}, got {size}. "
             f"Use more heads, {_OTHERWISE}."
         )
     check_device(query.device, query.dtype)

@@ -65,22 +65,32 @@ PARTS = {
         [_OP, "-k", "triton"],
         (
             "edge off by one",
-            "kernels/triton/sweep.py",
+            "kernels/triton/mainloop.py",
             "position - left, position + right",
             "position - left, position + right + 1",
         ),
-        ("global counted twice", "kernels/triton/sweep.py", "allowed &= ~_within", "_ = ~_within"),
-        ("padding ignored", "kernels/triton/sweep.py", "holes = reals > 0", "holes = reals < 0"),
+        (
+            "global counted twice",
+            "kernels/triton/mainloop.py",
+            "allowed &= ~_within",
+            "_ = ~_within",
+        ),
+        ("padding ignored", "kernels/triton/mainloop.py", "holes = reals > 0", "holes = reals < 0"),
         (
             "keys' edge off by one",
-            "kernels/triton/sweep.py",
+            "kernels/triton/mainloop.py",
             "0), position + left",
             "0), position + left + 1",
         ),
     ),
     "triton's arithmetic": (
         ["compile_tests/kernels/test_triton.py", "-k", "wrap"],
-        ("overflow", "kernels/triton/sweep.py", "tl.minimum(n.left, most)", "n.left"),
+        (
+            "overflow",
+            "kernels/triton/mainloop.py",
+            "tl.minimum(n.window_left, most)",
+            "n.window_left",
+        ),
     ),
     "tvm cuda": (
         [_OP, "-k", "cuda"],

@@ -17,8 +17,8 @@ from lfattn.backends import triton as backend
 from lfattn.call import QKV, Call, Masks, Upstream
 from lfattn.dropout import Dropout
 from lfattn.kernels.triton import bias_gradient
-from lfattn.kernels.triton.sweep import band_interval
-from lfattn.kernels.triton.values import Config, Place, Sizes
+from lfattn.kernels.triton.arguments import Config, Program, Sizes
+from lfattn.kernels.triton.mainloop import band_interval
 from lfattn.pattern import Pattern
 from lfattn.selftest import Case, Sample, compare
 
@@ -145,7 +145,7 @@ def test_a_reach_past_32_bits_does_not_wrap():
     def interval(numbers, config: tl.constexpr):
         length, side, step = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
         sizes = Sizes(length, 1, 1, side, side, 1, 0, 1, 0, 0, 0, 0, 0)
-        low, high = band_interval(Place(None, sizes, 0, 0), step + 5, step, False, config)
+        low, high = band_interval(Program(None, sizes, 0, 0), step + 5, step, False, config)
         tl.store(numbers, low)
         tl.store(numbers + 1, high)
 

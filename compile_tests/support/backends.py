@@ -40,7 +40,7 @@ class Subject:
 
 @contextlib.contextmanager
 def interpreted_with_small_tiles():
-    """Inputs that the interpreter gets through in seconds then span many tiles and workers."""
+    """Inputs that the interpreter gets through in seconds then span many tiles and splits."""
     from compile_tests.support.interpreter import interpreted
     from lfattn.kernels.triton import launch, tables
     from lfattn.kernels.triton.tiles import Tiles
@@ -51,17 +51,17 @@ def interpreted_with_small_tiles():
     with (
         interpreted(),
         mock.patch.object(launch, "tiles_for", tiles_for),
-        many_workers(),
+        many_splits(),
         mock.patch.object(tables, "SCAN", 64),
     ):
         yield
 
 
-def many_workers():
+def many_splits():
     """So that short inputs also split their global rows, and could show a race in the merge."""
     from lfattn.kernels.triton import launch
 
-    return mock.patch.object(launch, "KEYS_PER_WORKER", 40)
+    return mock.patch.object(launch, "KEYS_PER_SPLIT", 40)
 
 
 _INTERPRETED = Subject(
@@ -78,7 +78,7 @@ SUBJECTS = {
     },
     "cuda": {
         # Nearly every example compiles three kernels.
-        "triton": Subject("triton", stand_in=many_workers, effort=0.28, shards=14),
+        "triton": Subject("triton", stand_in=many_splits, effort=0.28, shards=14),
         "tvm": Subject("tvm"),
         "chunks": Subject("chunks", ALL_DTYPES, effort=0.5),
     },

@@ -1,7 +1,7 @@
 """The backward's second launch: the keys' and values' gradients.
 
-A program holds keys and sweeps over their queries, for each of `span` query heads. It alone writes
-those keys' gradients, so nothing is added atomically. Workers do the same for the global keys.
+A program's rows are keys, and it loops over their queries in `heads_per_program` query heads. It
+alone writes those keys' gradients, so nothing is added atomically. Global keys are split.
 """
 
 from typing import Any, NamedTuple
@@ -9,40 +9,34 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lfattn.kernels.triton.backward_query import BASELINE, GLOBAL_LSE, ORDINARY_LSE, statistic
+from lfattn.kernels.triton.arguments import Program, dilation_of, locate
+from lfattn.kernels.triton.backward_query import DELTA, GLOBAL_LSE, ORDINARY_LSE, statistic
+from lfattn.kernels.triton.mainloop import (
+    band_rows,
+    global_rows,
+    has_band_rows,
+    loop_over_band,
+    loop_over_globals,
+    loop_over_split,
+)
+from lfattn.kernels.triton.memory import head_of, load_tile, store_tile
 from lfattn.kernels.triton.scores import dropout_keys, gradients, product
-from lfattn.kernels.triton.split import count_shares, is_last, leave, share_of, total
-from lfattn.kernels.triton.sweep import (
-    has_band_tile,
-    hold_band_tile,
-    hold_global_tile,
-    sweep_band,
-    sweep_globals,
-    sweep_share,
-)
+from lfattn.kernels.triton.split import count_splits, is_last, split_of, store_partial, sum_partials
 from lfattn.kernels.triton.tables import is_global
-from lfattn.kernels.triton.values import (
-    Place,
-    dilation_of,
-    head_of,
-    load_rows,
-    locate,
-    store_rows,
-)
 
 
-class Rows(NamedTuple):
+class Upstream(NamedTuple):
     """What the first launch and the caller know about the queries."""
 
     grad_out: Any
     statistics: Any
-    span: Any
+    heads_per_program: Any
 
 
 class Keys(NamedTuple):
-    position: Any  # (held,)
-    key: Any  # (held, width)
-    value: Any  # (held, value_width)
+    position: Any  # (tile_m,)
+    key: Any  # (tile_m, padded_head_dim)
+    value: Any  # (tile_m, padded_head_dim_v)
 
 
 class Queries(NamedTuple):
@@ -51,133 +45,175 @@ class Queries(NamedTuple):
     queries: Any
     grad_outs: Any
     lse: Any
-    baseline: Any
+    delta: Any
     dropout_keys: Any
 
 
 @triton.jit
-def _open(place, qkv, held, config: tl.constexpr):
-    """The held keys, and zeros for their gradients."""
-    key_head, position = place.head // place.sizes.group, held.position
-    source = head_of(qkv.key, place.batch, key_head)
-    key = load_rows(source, position, held.live, config.size, config.width)
-    source = head_of(qkv.value, place.batch, key_head)
-    value = load_rows(source, position, held.live, config.value_size, config.value_width)
+def _prologue(program, qkv, rows, config: tl.constexpr):
+    """The program's keys, and zeros for their gradients."""
+    key_head, position = program.head // program.sizes.group_size, rows.position
+    source = head_of(qkv.key, program.batch, key_head)
+    key = load_tile(source, position, rows.valid, config.head_dim, config.padded_head_dim)
+    source = head_of(qkv.value, program.batch, key_head)
+    value = load_tile(source, position, rows.valid, config.head_dim_v, config.padded_head_dim_v)
     zeros = tl.zeros(key.shape, tl.float32), tl.zeros(value.shape, tl.float32)
     return Keys(position, key, value), zeros
 
 
 @triton.jit
-def _queries(place, qkv, rows, lse: tl.constexpr, config: tl.constexpr):
+def _queries(program, qkv, upstream, lse: tl.constexpr, config: tl.constexpr):
     return Queries(
-        head_of(qkv.query, place.batch, place.head),
-        head_of(rows.grad_out, place.batch, place.head),
-        statistic(place, rows.statistics, lse),
-        statistic(place, rows.statistics, BASELINE),
-        dropout_keys(place, config),
+        head_of(qkv.query, program.batch, program.head),
+        head_of(upstream.grad_out, program.batch, program.head),
+        statistic(program, upstream.statistics, lse),
+        statistic(program, upstream.statistics, DELTA),
+        dropout_keys(program, config),
     )
 
 
 @triton.jit
-def _step(state, context, place, position, live, allowed, config: tl.constexpr):
-    key_sums, value_sums = state
+def _step(state, context, program, position, valid, allowed, config: tl.constexpr):
+    acc_dk, acc_dv = state
     keys, head = context
     i, j = position[None, :], keys.position[:, None]
-    query = load_rows(head.queries, position, live, config.size, config.width)
-    grad_out = load_rows(head.grad_outs, position, live, config.value_size, config.value_width)
-    lse, baseline = tl.load(head.lse + position), tl.load(head.baseline + position)
-    dots = product(keys.key, tl.trans(query), None, config)  # (held, swept)
+    query = load_tile(head.queries, position, valid, config.head_dim, config.padded_head_dim)
+    grad_out = load_tile(
+        head.grad_outs, position, valid, config.head_dim_v, config.padded_head_dim_v
+    )
+    lse, delta = tl.load(head.lse + position), tl.load(head.delta + position)
+    dots = product(keys.key, tl.trans(query), None, config)  # (tile_m, tile_n)
     grad_weights = product(keys.value, tl.trans(grad_out), None, config)
     weights, _, grad_dots = gradients(
-        place,
+        program,
         dots,
         grad_weights,
         i,
         j,
         allowed,
         lse[None, :],
-        baseline[None, :],
+        delta[None, :],
         head.dropout_keys,
         config,
     )
-    value_sums = product(weights, grad_out, value_sums, config)
-    return product(grad_dots, query, key_sums, config), value_sums
+    acc_dv = product(weights, grad_out, acc_dv, config)
+    return product(grad_dots, query, acc_dk, config), acc_dv
 
 
 @triton.jit
-def _from_global_rows(state, place, qkv, keys, held, rows, config: tl.constexpr):
-    for member in tl.range(rows.span, disable_licm=True):
-        here = Place(place.problem, place.sizes, place.batch, place.head + member)
-        head = _queries(here, qkv, rows, GLOBAL_LSE, config)
-        state = sweep_globals(_step, state, (keys, head), here, held, None, True, config)
+def _from_global_rows(state, program, qkv, keys, rows, upstream, config: tl.constexpr):
+    for member in tl.range(upstream.heads_per_program, disable_licm=True):
+        member_program = Program(
+            program.problem, program.sizes, program.batch, program.head + member
+        )
+        head = _queries(member_program, qkv, upstream, GLOBAL_LSE, config)
+        state = loop_over_globals(
+            _step, state, (keys, head), member_program, rows, None, True, config
+        )
     return state
 
 
 @triton.jit
-def _close(place, state, held, wanted, grads, span, config: tl.constexpr):
-    batch, head, live = place.batch, place.head // span, held.live[:, None]
-    rows = tl.where(live, state[0] * place.problem.scale, 0.0)
-    store_rows(head_of(grads[0], batch, head), held.position, wanted, rows, config.size)
-    rows = tl.where(live, state[1], 0.0)
-    store_rows(head_of(grads[1], batch, head), held.position, wanted, rows, config.value_size)
+def _epilogue(program, state, rows, wanted, grads, heads_per_program, config: tl.constexpr):
+    batch, head, valid = program.batch, program.head // heads_per_program, rows.valid[:, None]
+    tile = tl.where(valid, state[0] * program.problem.scale, 0.0)
+    store_tile(head_of(grads[0], batch, head), rows.position, wanted, tile, config.head_dim)
+    tile = tl.where(valid, state[1], 0.0)
+    store_tile(head_of(grads[1], batch, head), rows.position, wanted, tile, config.head_dim_v)
 
 
 @triton.jit
-def _global_keys(place, lane, worker, rows, grads, partials, config: tl.constexpr):
-    qkv = place.problem.qkv
-    count, parts, shares = count_shares(place, config)
-    for index in tl.range(worker, shares, place.sizes.workers, disable_licm=True):
-        share = share_of(place, lane, worker, index, parts)
-        held = hold_global_tile(place, share.tile, count, config)
-        keys, state = _open(place, qkv, held, config)
-        for member in tl.range(rows.span, disable_licm=True):
-            here = Place(place.problem, place.sizes, place.batch, place.head + member)
-            head = _queries(here, qkv, rows, ORDINARY_LSE, config)
-            state = sweep_share(_step, state, (keys, head), here, held, share, True, config)
-        if not config.separate:
-            if share.part == 0:
-                state = _from_global_rows(state, place, qkv, keys, held, rows, config)
-        leave(partials[0], share, held, state[0])
-        leave(partials[1], share, held, state[1])
-        if is_last(share):
-            key_sums = total(partials[0], share, held, config.width)
-            value_sums = total(partials[1], share, held, config.value_width)
-            _close(place, (key_sums, value_sums), held, held.inside, grads, rows.span, config)
-
-
-@triton.jit
-def _band_keys(place, tile, rows, grads, global_grads, config: tl.constexpr):
-    qkv = place.problem.qkv
-    step = dilation_of(place.problem, place.head)
-    if has_band_tile(place, tile, step, config):
-        held = hold_band_tile(place, tile, step, config)
-        keys, state = _open(place, qkv, held, config)
-        if config.globals and not config.separate:
-            state = _from_global_rows(state, place, qkv, keys, held, rows, config)
-        for member in tl.range(rows.span, disable_licm=True):
-            here = Place(place.problem, place.sizes, place.batch, place.head + member)
-            head = _queries(here, qkv, rows, ORDINARY_LSE, config)
-            state = sweep_band(_step, state, (keys, head), here, held, step, True, config)
-        wanted = held.inside & ~is_global(place, held.position, config)
-        _close(place, state, held, wanted, grads, rows.span, config)
-
-        if config.separate:
-            keys, state = _open(place, place.problem.global_qkv, held, config)
-            state = _from_global_rows(
-                state, place, place.problem.global_qkv, keys, held, rows, config
+def _split_program(program, batch_head, slot, upstream, grads, partials, config: tl.constexpr):
+    qkv = program.problem.qkv
+    count, num_splits, num_items = count_splits(program, config)
+    for index in tl.range(slot, num_items, program.sizes.max_splits, disable_licm=True):
+        split = split_of(program, batch_head, slot, index, num_splits)
+        rows = global_rows(program, split.tile, count, config)
+        keys, state = _prologue(program, qkv, rows, config)
+        for member in tl.range(upstream.heads_per_program, disable_licm=True):
+            member_program = Program(
+                program.problem, program.sizes, program.batch, program.head + member
             )
-            _close(place, state, held, held.inside, global_grads, rows.span, config)
+            head = _queries(member_program, qkv, upstream, ORDINARY_LSE, config)
+            state = loop_over_split(
+                _step, state, (keys, head), member_program, rows, split, True, config
+            )
+        if not config.has_global_qkv:
+            if split.number == 0:
+                state = _from_global_rows(state, program, qkv, keys, rows, upstream, config)
+        store_partial(partials[0], split, rows, state[0])
+        store_partial(partials[1], split, rows, state[1])
+        if is_last(split):
+            acc_dk = sum_partials(partials[0], split, rows, config.padded_head_dim)
+            acc_dv = sum_partials(partials[1], split, rows, config.padded_head_dim_v)
+            _epilogue(
+                program,
+                (acc_dk, acc_dv),
+                rows,
+                rows.in_bounds,
+                grads,
+                upstream.heads_per_program,
+                config,
+            )
 
 
-# Triton specialises a `span` of 1, which removes the loops over it.
+@triton.jit
+def _band_program(program, tile, upstream, grads, global_grads, config: tl.constexpr):
+    qkv = program.problem.qkv
+    dilation = dilation_of(program.problem, program.head)
+    if has_band_rows(program, tile, dilation, config):
+        rows = band_rows(program, tile, dilation, config)
+        keys, state = _prologue(program, qkv, rows, config)
+        if config.has_globals and not config.has_global_qkv:
+            state = _from_global_rows(state, program, qkv, keys, rows, upstream, config)
+        for member in tl.range(upstream.heads_per_program, disable_licm=True):
+            member_program = Program(
+                program.problem, program.sizes, program.batch, program.head + member
+            )
+            head = _queries(member_program, qkv, upstream, ORDINARY_LSE, config)
+            state = loop_over_band(
+                _step, state, (keys, head), member_program, rows, dilation, True, config
+            )
+        wanted = rows.in_bounds & ~is_global(program, rows.position, config)
+        _epilogue(program, state, rows, wanted, grads, upstream.heads_per_program, config)
+
+        if config.has_global_qkv:
+            keys, state = _prologue(program, program.problem.global_qkv, rows, config)
+            state = _from_global_rows(
+                state, program, program.problem.global_qkv, keys, rows, upstream, config
+            )
+            _epilogue(
+                program,
+                state,
+                rows,
+                rows.in_bounds,
+                global_grads,
+                upstream.heads_per_program,
+                config,
+            )
+
+
+# Triton specialises a `heads_per_program` of 1, which removes the loops over it.
 @triton.jit
 def key_kernel(
-    problem, grad_out, statistics, span, grads, global_grads, partials, config: tl.constexpr
+    problem,
+    grad_out,
+    statistics,
+    heads_per_program,
+    grads,
+    global_grads,
+    partials,
+    config: tl.constexpr,
 ):
-    n, lane, index = locate(problem.sizes)
-    place = Place(problem, n, (lane * span // n.heads).to(tl.int64), lane * span % n.heads)
-    rows = Rows(grad_out, statistics, span)
-    if index >= n.workers:
-        _band_keys(place, index - n.workers, rows, grads, global_grads, config)
-    elif config.globals:
-        _global_keys(place, lane, index, rows, grads, partials, config)
+    n, batch_head, index = locate(problem.sizes)
+    program = Program(
+        problem,
+        n,
+        (batch_head * heads_per_program // n.num_heads).to(tl.int64),
+        batch_head * heads_per_program % n.num_heads,
+    )
+    upstream = Upstream(grad_out, statistics, heads_per_program)
+    if index >= n.max_splits:
+        _band_program(program, index - n.max_splits, upstream, grads, global_grads, config)
+    elif config.has_globals:
+        _split_program(program, batch_head, index, upstream, grads, partials, config)

@@ -35,23 +35,25 @@ def add_exactly(bins, value):
 
 
 @triton.jit
-def _add(place, bins, offset, value):
-    column = place.head.to(tl.int64) * (2 * place.sizes.bias_reach + 1) + bias_column(place, offset)
+def _add(program, bins, offset, value):
+    column = program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1) + bias_column(
+        program, offset
+    )
     add_exactly(bins + column * BINS, value)
 
 
 @triton.jit
-def add_tile(place, bins, grads, i, j, step):
-    """`grads` is (queries, keys). A `step` says that both are evenly spaced by it."""
-    reach = place.sizes.bias_reach
+def add_tile(program, bins, grads, i, j, dilation):
+    """`grads` is (queries, keys). A `dilation` says that both are evenly spaced by it."""
+    reach = program.sizes.bias_reach
     offset = j - i
     # Far pairs all fall into the table's two ends.
     behind, ahead = offset <= -reach, (offset >= reach) & (offset > -reach)
-    _add(place, bins, -reach, tl.sum(tl.where(behind, grads, 0.0)))
-    _add(place, bins, reach, tl.sum(tl.where(ahead, grads, 0.0)))
+    _add(program, bins, -reach, tl.sum(tl.where(behind, grads, 0.0)))
+    _add(program, bins, reach, tl.sum(tl.where(ahead, grads, 0.0)))
     near = tl.where(behind | ahead, 0.0, grads)
-    if step is None:
-        _add(place, bins, offset, near)
+    if dilation is None:
+        _add(program, bins, offset, near)
     else:
         # Rolling row r left by r lines the diagonals up as columns: one atomic for each.
         rows: tl.constexpr = grads.shape[0]
@@ -61,4 +63,4 @@ def add_tile(place, bins, grads, i, j, step):
         corner = tl.min(j) - tl.min(i)
         for turn in tl.static_range((rows + 2 * columns - 2) // columns):
             sums = tl.sum(tl.where((row + column[None, :]) // columns == turn, rolled, 0.0), 0)
-            _add(place, bins, corner + (column - turn * columns) * step, sums)
+            _add(program, bins, corner + (column - turn * columns) * dilation, sums)

@@ -6,148 +6,158 @@ import triton
 import triton.language as tl
 
 from lfattn.call import Call, Result
+from lfattn.kernels.triton.arguments import Program, dilation_of, locate
 from lfattn.kernels.triton.launch import Launcher, view
+from lfattn.kernels.triton.mainloop import (
+    band_rows,
+    global_rows,
+    has_band_rows,
+    loop_over_band,
+    loop_over_globals,
+    loop_over_split,
+)
+from lfattn.kernels.triton.memory import head_of, load_tile, store_tile, zero_tile
 from lfattn.kernels.triton.scores import LN_2, dropout_keys, kept, product, score
-from lfattn.kernels.triton.split import count_shares, fetch, is_last, leave, share_of
-from lfattn.kernels.triton.sweep import (
-    has_band_tile,
-    hold_band_tile,
-    hold_global_tile,
-    sweep_band,
-    sweep_globals,
-    sweep_share,
-)
+from lfattn.kernels.triton.split import count_splits, is_last, load_partial, split_of, store_partial
 from lfattn.kernels.triton.tables import is_global
-from lfattn.kernels.triton.values import (
-    Place,
-    dilation_of,
-    head_of,
-    load_rows,
-    locate,
-    store_rows,
-    zero_rows,
-)
 
-LOWEST = tl.constexpr(-3e38)  # a finite running peak, so that no row computes inf - inf
+LOWEST = tl.constexpr(-3e38)  # a finite row_max, so that no row computes inf - inf
 
 
 class Queries(NamedTuple):
-    position: Any  # (held,)
-    query: Any  # (held, width)
+    position: Any  # (tile_m,)
+    query: Any  # (tile_m, padded_head_dim)
     key_head: Any
     value_head: Any
     dropout_keys: Any
 
 
 @triton.jit
-def _open(place, qkv, held, config: tl.constexpr):
-    """The held queries, and a softmax over no keys: (weighted values, peak, total weight)."""
-    batch, key_head = place.batch, place.head // place.sizes.group
-    source = head_of(qkv.query, batch, place.head)
-    query = load_rows(source, held.position, held.live, config.size, config.width)
+def _prologue(program, qkv, rows, config: tl.constexpr):
+    """The program's queries, and a softmax over no keys: (acc, row_max, row_sum)."""
+    batch, key_head = program.batch, program.head // program.sizes.group_size
+    source = head_of(qkv.query, batch, program.head)
+    query = load_tile(source, rows.position, rows.valid, config.head_dim, config.padded_head_dim)
     keys, values = head_of(qkv.key, batch, key_head), head_of(qkv.value, batch, key_head)
-    return Queries(held.position, query, keys, values, dropout_keys(place, config)), _empty(config)
+    return Queries(rows.position, query, keys, values, dropout_keys(program, config)), _empty(
+        config
+    )
 
 
 @triton.jit
 def _empty(config: tl.constexpr):
-    held: tl.constexpr = config.held
-    total = tl.zeros((held,), tl.float32)
-    return zero_rows(held, config.value_width), total + LOWEST, total
+    tile_m: tl.constexpr = config.tile_m
+    row_sum = tl.zeros((tile_m,), tl.float32)
+    return zero_tile(tile_m, config.padded_head_dim_v), row_sum + LOWEST, row_sum
 
 
 @triton.jit
-def _absorb(state, queries, place, position, live, allowed, config: tl.constexpr):
-    """One step of the online softmax."""
-    sums, old_peak, total = state
+def _online_softmax_step(state, queries, program, position, valid, allowed, config: tl.constexpr):
+    acc, old_max, row_sum = state
     i, j = queries.position[:, None], position[None, :]
-    key = load_rows(queries.key_head, position, live, config.size, config.width)
-    dots = product(queries.query, tl.trans(key), None, config)  # (held, swept)
-    scores, factor, _ = score(place, dots, i, j, allowed, config)
-    peak = tl.maximum(old_peak, tl.max(scores, 1) * factor)
-    weights, decay = tl.exp2(scores * factor - peak[:, None]), tl.exp2(old_peak - peak)
-    total = total * decay + tl.sum(weights, 1)
-    if config.dropout:
-        weights = tl.where(kept(place, queries.dropout_keys, i, j), weights, 0.0)
-    value = load_rows(queries.value_head, position, live, config.value_size, config.value_width)
-    return product(weights, value, sums * decay[:, None], config), peak, total
-
-
-@triton.jit
-def _close(place, state, held, wanted, out, lse, config: tl.constexpr):
-    sums, peak, total = state
-    found = held.live & (total != 0)
-    total = tl.where(found, total, 1.0)
-    rows = tl.where(found[:, None], sums * (place.problem.gain / total)[:, None], 0.0)
-    store_rows(
-        head_of(out, place.batch, place.head), held.position, wanted, rows, config.value_size
+    key = load_tile(queries.key_head, position, valid, config.head_dim, config.padded_head_dim)
+    dots = product(queries.query, tl.trans(key), None, config)  # (tile_m, tile_n)
+    scores, factor, _ = score(program, dots, i, j, allowed, config)
+    row_max = tl.maximum(old_max, tl.max(scores, 1) * factor)
+    weights, rescale = tl.exp2(scores * factor - row_max[:, None]), tl.exp2(old_max - row_max)
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    if config.has_dropout:
+        weights = tl.where(kept(program, queries.dropout_keys, i, j), weights, 0.0)
+    value = load_tile(
+        queries.value_head, position, valid, config.head_dim_v, config.padded_head_dim_v
     )
-    lse += (place.batch * place.sizes.heads + place.head) * place.sizes.length
-    natural = tl.where(found, (peak + tl.log2(total)) * LN_2, -float("inf"))
-    tl.store(lse + held.position, natural, wanted)
+    return product(weights, value, acc * rescale[:, None], config), row_max, row_sum
 
 
 @triton.jit
-def _merge(partials, share, held, config: tl.constexpr):
-    sums, peak, total = _empty(config)
-    for part in range(share.parts):
-        other_peak = tl.ravel(fetch(partials[1], share, part, held, 1))
-        other_total = tl.ravel(fetch(partials[2], share, part, held, 1))
-        other_sums = fetch(partials[0], share, part, held, config.value_width)
-        new_peak = tl.maximum(peak, other_peak)
-        decay, weight = tl.exp2(peak - new_peak), tl.exp2(other_peak - new_peak)
-        sums = sums * decay[:, None] + other_sums * weight[:, None]
-        peak, total = new_peak, total * decay + other_total * weight
-    return sums, peak, total
+def _epilogue(program, state, rows, wanted, out, lse, config: tl.constexpr):
+    acc, row_max, row_sum = state
+    found = rows.valid & (row_sum != 0)
+    row_sum = tl.where(found, row_sum, 1.0)
+    tile = tl.where(found[:, None], acc * (program.problem.dropout_scale / row_sum)[:, None], 0.0)
+    store_tile(
+        head_of(out, program.batch, program.head), rows.position, wanted, tile, config.head_dim_v
+    )
+    lse += (program.batch * program.sizes.num_heads + program.head) * program.sizes.seqlen
+    natural = tl.where(found, (row_max + tl.log2(row_sum)) * LN_2, -float("inf"))
+    tl.store(lse + rows.position, natural, wanted)
 
 
 @triton.jit
-def _global_rows(place, lane, worker, out, lse, partials, config: tl.constexpr):
-    count, parts, shares = count_shares(place, config)
-    for index in tl.range(worker, shares, place.sizes.workers, disable_licm=True):
-        share = share_of(place, lane, worker, index, parts)
-        held = hold_global_tile(place, share.tile, count, config)
-        if config.separate:
-            queries, state = _open(place, place.problem.global_qkv, held, config)
+def _merge(partials, split, rows, config: tl.constexpr):
+    acc, row_max, row_sum = _empty(config)
+    for other in range(split.num_splits):
+        split_max = tl.ravel(load_partial(partials[1], split, other, rows, 1))
+        split_sum = tl.ravel(load_partial(partials[2], split, other, rows, 1))
+        split_acc = load_partial(partials[0], split, other, rows, config.padded_head_dim_v)
+        new_max = tl.maximum(row_max, split_max)
+        rescale, weight = tl.exp2(row_max - new_max), tl.exp2(split_max - new_max)
+        acc = acc * rescale[:, None] + split_acc * weight[:, None]
+        row_max, row_sum = new_max, row_sum * rescale + split_sum * weight
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _split_program(program, batch_head, slot, out, lse, partials, config: tl.constexpr):
+    count, num_splits, num_items = count_splits(program, config)
+    for index in tl.range(slot, num_items, program.sizes.max_splits, disable_licm=True):
+        split = split_of(program, batch_head, slot, index, num_splits)
+        rows = global_rows(program, split.tile, count, config)
+        if config.has_global_qkv:
+            queries, state = _prologue(program, program.problem.global_qkv, rows, config)
         else:
-            queries, state = _open(place, place.problem.qkv, held, config)
-        sums, peak, total = sweep_share(_absorb, state, queries, place, held, share, False, config)
-        leave(partials[0], share, held, sums)
-        leave(partials[1], share, held, peak[:, None])
-        leave(partials[2], share, held, total[:, None])
-        if is_last(share):
-            _close(
-                place, _merge(partials, share, held, config), held, held.inside, out, lse, config
+            queries, state = _prologue(program, program.problem.qkv, rows, config)
+        acc, row_max, row_sum = loop_over_split(
+            _online_softmax_step, state, queries, program, rows, split, False, config
+        )
+        store_partial(partials[0], split, rows, acc)
+        store_partial(partials[1], split, rows, row_max[:, None])
+        store_partial(partials[2], split, rows, row_sum[:, None])
+        if is_last(split):
+            _epilogue(
+                program,
+                _merge(partials, split, rows, config),
+                rows,
+                rows.in_bounds,
+                out,
+                lse,
+                config,
             )
 
 
 @triton.jit
-def _band_rows(place, tile, out, lse, config: tl.constexpr):
-    step = dilation_of(place.problem, place.head)
-    if has_band_tile(place, tile, step, config):
-        held = hold_band_tile(place, tile, step, config)
-        queries, state = _open(place, place.problem.qkv, held, config)
-        if config.globals:
-            state = sweep_globals(_absorb, state, queries, place, held, step, False, config)
-        state = sweep_band(_absorb, state, queries, place, held, step, False, config)
-        wanted = held.inside & ~is_global(place, held.position, config)
-        _close(place, state, held, wanted, out, lse, config)
+def _band_program(program, tile, out, lse, config: tl.constexpr):
+    dilation = dilation_of(program.problem, program.head)
+    if has_band_rows(program, tile, dilation, config):
+        rows = band_rows(program, tile, dilation, config)
+        queries, state = _prologue(program, program.problem.qkv, rows, config)
+        if config.has_globals:
+            state = loop_over_globals(
+                _online_softmax_step, state, queries, program, rows, dilation, False, config
+            )
+        state = loop_over_band(
+            _online_softmax_step, state, queries, program, rows, dilation, False, config
+        )
+        wanted = rows.in_bounds & ~is_global(program, rows.position, config)
+        _epilogue(program, state, rows, wanted, out, lse, config)
 
 
 @triton.jit
 def forward_kernel(problem, out, lse, partials, config: tl.constexpr):
-    n, lane, index = locate(problem.sizes)
-    place = Place(problem, n, (lane // n.heads).to(tl.int64), lane % n.heads)
-    if index >= n.workers:
-        _band_rows(place, index - n.workers, out, lse, config)
-    elif config.globals:
-        _global_rows(place, lane, index, out, lse, partials, config)
+    n, batch_head, index = locate(problem.sizes)
+    program = Program(
+        problem, n, (batch_head // n.num_heads).to(tl.int64), batch_head % n.num_heads
+    )
+    if index >= n.max_splits:
+        _band_program(program, index - n.max_splits, out, lse, config)
+    elif config.has_globals:
+        _split_program(program, batch_head, index, out, lse, partials, config)
 
 
 def forward(call: Call) -> Result:
     launcher = Launcher(call)
     tiles, heads = launcher.tiles("forward"), launcher.heads
-    partials = tuple(launcher.partials(tiles, heads, n) for n in (launcher.value_size, None, None))
+    partials = tuple(launcher.partials(tiles, heads, n) for n in (launcher.head_dim_v, None, None))
     result = call.empty_result()
     launcher.run(forward_kernel, tiles, heads, view(result.out), result.lse, partials)
     return result

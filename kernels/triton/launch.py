@@ -8,13 +8,13 @@ from torch import Tensor
 
 from lfattn.band import tile_count
 from lfattn.call import QKV, Call
+from lfattn.kernels.triton.arguments import Config, Problem, Sizes, View, Views, disguised
 from lfattn.kernels.triton.tables import build_tables
 from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for
-from lfattn.kernels.triton.values import Config, Problem, Sizes, View, Views, disguised
 from lfattn.layout import readable
 
-KEYS_PER_WORKER = 512  # so that a worker takes about as long as a tile of the band
-MAX_WORKERS = 128
+KEYS_PER_SPLIT = 512  # so that a split takes about as long as a tile of the band
+MAX_SPLITS = 128
 
 _config = functools.cache(Config)
 
@@ -44,37 +44,39 @@ class Launcher:
     def __init__(self, call: Call) -> None:
         self.call = call
         query = call.qkv.query
-        self.batch, self.heads, self.length, self.size = query.shape
-        self.value_size = call.qkv.value.shape[3]
+        self.batch, self.heads, self.seqlen, self.head_dim = query.shape
+        self.head_dim_v = call.qkv.value.shape[3]
         self.arch = architecture(query.device)
         self.has_globals = call.masks.global_attention_mask is not None
-        self.separate = self.has_globals and call.global_qkv is not None
-        wanted = min(-(-self.length // KEYS_PER_WORKER), MAX_WORKERS)
-        self.workers = wanted if self.has_globals else 0
-        self._tables = build_tables(call.masks, self.heads * self.workers)
+        self.has_global_qkv = self.has_globals and call.global_qkv is not None
+        wanted = min(-(-self.seqlen // KEYS_PER_SPLIT), MAX_SPLITS)
+        self.max_splits = wanted if self.has_globals else 0
+        self._tables = build_tables(call.masks, self.heads * self.max_splits)
         self._qkv = views(call.qkv)
-        self._global_qkv = views(call.global_qkv) if call.global_qkv and self.separate else None
+        self._global_qkv = (
+            views(call.global_qkv) if call.global_qkv and self.has_global_qkv else None
+        )
         self._bias = None if call.bias is None else call.bias.resolve_neg().contiguous()
 
     def tiles(self, kernel: Kernel) -> Tiles:
         element_size = self.call.qkv.query.element_size()
-        return tiles_for(kernel, self.arch, element_size, max(self.size, self.value_size))
+        return tiles_for(kernel, self.arch, element_size, max(self.head_dim, self.head_dim_v))
 
-    def partials(self, chosen: Tiles, heads: int, size: int | None) -> Tensor | None:
-        """A slot for each worker of `split`: rows of this size, or for None one number each."""
+    def partials(self, chosen: Tiles, heads: int, head_dim: int | None) -> Tensor | None:
+        """A slot for each program of `split`: rows of this size, or for None one number each."""
         if not self.has_globals:
             return None
-        slots = self.batch * heads * self.workers
-        width = 1 if size is None else _width(size)
-        return self.call.qkv.query.new_empty(slots, chosen.held, width, dtype=torch.float32)
+        slots = self.batch * heads * self.max_splits
+        dim = 1 if head_dim is None else _padded(head_dim)
+        return self.call.qkv.query.new_empty(slots, chosen.tile_m, dim, dtype=torch.float32)
 
     def run(self, kernel: Any, chosen: Tiles, heads: int, *arguments: Any) -> None:
-        """A head's workers come just before its band, so both find its keys in the L2 cache."""
+        """A head's splits come just before its band, so both find its keys in the L2 cache."""
         call, pattern, dropout = self.call, self.call.pattern, self.call.dropout
-        band = max(tile_count(self.length, d, chosen.held) for d in set(pattern.dilation))
+        band = max(tile_count(self.seqlen, d, chosen.tile_m) for d in set(pattern.dilation))
         threshold = dropout.threshold % 2**32 if dropout else 0
         sizes = (
-            self.length,
+            self.seqlen,
             self.heads,
             self.heads // call.qkv.key.shape[1],
             pattern.left,
@@ -82,7 +84,7 @@ class Launcher:
             pattern.block,
             0 if self._bias is None else self._bias.shape[1] // 2,
             band,
-            self.workers,
+            self.max_splits,
             *divmod(threshold, 2**16),
             *((dropout.first_example, dropout.first_head) if dropout else (0, 0)),
         )
@@ -98,32 +100,32 @@ class Launcher:
             float(call.softcap or 0),
             dropout.gain if dropout else 1.0,
         )
-        kernel[(self.batch * heads * (self.workers + band),)](
+        kernel[(self.batch * heads * (self.max_splits + band),)](
             problem,
             *arguments,
             self._config(chosen),
-            num_warps=chosen.warps,
-            num_stages=chosen.stages,
+            num_warps=chosen.num_warps,
+            num_stages=chosen.num_stages,
             enable_fp_fusion=True,
-            **({"maxnreg": chosen.registers} if chosen.registers else {}),
+            **({"maxnreg": chosen.max_registers} if chosen.max_registers else {}),
         )
 
     def _config(self, chosen: Tiles) -> Config:
         call = self.call
         return _config(
-            self.size,
-            self.value_size,
-            _width(self.size),
-            _width(self.value_size),
-            chosen.held,
-            chosen.swept,
-            chosen.listed,
+            self.head_dim,
+            self.head_dim_v,
+            _padded(self.head_dim),
+            _padded(self.head_dim_v),
+            chosen.tile_m,
+            chosen.tile_n,
+            chosen.tile_global,
             self._precision(),
             call.pattern.causal,
             call.pattern.block > 1,
             self._tables is not None,  # one variant serves with and without an attention mask
             self.has_globals,
-            self.separate,
+            self.has_global_qkv,
             call.masks.segment_ids is not None,
             call.bias is not None,
             call.softcap is not None,
@@ -141,5 +143,5 @@ class Launcher:
         return "tf32" if allowed else "tf32x3"
 
 
-def _width(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), 16)
+def _padded(head_dim: int) -> int:
+    return max(1 << (head_dim - 1).bit_length(), 16)

@@ -14,8 +14,8 @@ SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 
 
 @triton.jit
-def product(a, b, total, config: tl.constexpr):
-    return tl.dot(a.to(b.dtype), b, total, input_precision=config.precision)
+def product(a, b, acc, config: tl.constexpr):
+    return tl.dot(a.to(b.dtype), b, acc, input_precision=config.precision)
 
 
 @triton.jit
@@ -29,29 +29,29 @@ def _tanh(x):
 
 
 @triton.jit
-def bias_column(place, offset):
-    reach = place.sizes.bias_reach
+def bias_column(program, offset):
+    reach = program.sizes.bias_reach
     return tl.minimum(tl.maximum(offset, -reach), reach) + reach
 
 
 @triton.jit
-def score(place, dots, i, j, allowed, config: tl.constexpr):
+def score(program, dots, i, j, allowed, config: tl.constexpr):
     """(scores, factor, slope). The scores are still to be multiplied by the positive `factor`.
 
     `i` and `j` broadcast against `dots`. `slope` is the softcap's derivative.
     """
-    problem = place.problem
+    problem = program.problem
     factor, slope = 1.0, 1.0
-    if config.late_scale:
+    if config.scale_in_exp:
         scores, factor = dots, problem.scale * LOG2_E
-    elif config.softcap:
+    elif config.has_softcap:
         bent = _tanh(dots * (problem.scale / problem.softcap))
         scores, slope = bent * (problem.softcap * LOG2_E), 1 - bent * bent
     else:
         scores = dots * (problem.scale * LOG2_E)
-    if config.bias:
-        row = problem.bias + place.head.to(tl.int64) * (2 * place.sizes.bias_reach + 1)
-        scores += tl.load(row + bias_column(place, j - i)).to(tl.float32) * LOG2_E
+    if config.has_bias:
+        row = problem.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
+        scores += tl.load(row + bias_column(program, j - i)).to(tl.float32) * LOG2_E
     if allowed is not None:
         scores = tl.where(allowed, scores, -float("inf"))
     return scores, factor, slope
@@ -70,33 +70,33 @@ def _mix(x):
 
 
 @triton.jit
-def dropout_keys(place, config: tl.constexpr):
+def dropout_keys(program, config: tl.constexpr):
     """With `kept`, the function of `lfattn.dropout`."""
     row_key, column_key = 0, 0
-    if config.dropout:
-        seed, n = tl.load(place.problem.seed), place.sizes
-        row_key = _mix(_mix(seed.to(tl.uint32)) ^ (place.batch + n.first_example).to(tl.uint32))
-        row_key = _mix(row_key ^ (place.head + n.first_head).to(tl.uint32))
+    if config.has_dropout:
+        seed, n = tl.load(program.problem.seed), program.sizes
+        row_key = _mix(_mix(seed.to(tl.uint32)) ^ (program.batch + n.first_example).to(tl.uint32))
+        row_key = _mix(row_key ^ (program.head + n.first_head).to(tl.uint32))
         column_key = _mix(row_key ^ (seed >> 32).to(tl.uint32))
     return row_key, column_key
 
 
 @triton.jit
-def kept(place, keys, i, j):
+def kept(program, keys, i, j):
     row = _mix(tl.add(keys[0], i.to(tl.uint32), sanitize_overflow=False))
     bits = _finish(row ^ _mix(tl.add(keys[1], j.to(tl.uint32), sanitize_overflow=False)))
-    threshold = (place.sizes.threshold_high << 16) | place.sizes.threshold_low
+    threshold = (program.sizes.threshold_high << 16) | program.sizes.threshold_low
     return bits.to(tl.int32, bitcast=True) >= threshold
 
 
 @triton.jit
-def gradients(place, dots, grad_weights, i, j, allowed, lse, baseline, keys, config: tl.constexpr):
+def gradients(program, dots, grad_weights, i, j, allowed, lse, delta, keys, config: tl.constexpr):
     """(weights after dropout, the scores' gradient, the same before the softcap)."""
-    scores, factor, slope = score(place, dots, i, j, allowed, config)
+    scores, factor, slope = score(program, dots, i, j, allowed, config)
     weights = tl.exp2(scores * factor - lse)
     used = weights
-    if config.dropout:
-        gain = tl.where(kept(place, keys, i, j), place.problem.gain, 0.0)
-        used, grad_weights = weights * gain, grad_weights * gain
-    grad_scores = weights * (grad_weights - baseline)
+    if config.has_dropout:
+        dropout_scale = tl.where(kept(program, keys, i, j), program.problem.dropout_scale, 0.0)
+        used, grad_weights = weights * dropout_scale, grad_weights * dropout_scale
+    grad_scores = weights * (grad_weights - delta)
     return used, grad_scores, grad_scores * slope

@@ -6,30 +6,30 @@ They were chosen by registers, spills and shared memory (`make compile-matrix`),
 from typing import Literal, NamedTuple
 
 Kernel = Literal["forward", "backward_query", "backward_key"]
-MAX_HEAD_SIZE = 256
+MAX_HEAD_DIM = 256
 
 
 class Tiles(NamedTuple):
-    held: int  # tokens that a program holds: queries, or keys in `backward_key`
-    swept: int  # tokens in each step of its sweep
-    warps: int
-    stages: int
-    listed: int  # global tokens in each step
-    registers: int | None = None  # a cap for each thread
+    tile_m: int  # a program's rows: queries, or keys in `backward_key`
+    tile_n: int  # columns in each step of its loop
+    num_warps: int
+    num_stages: int
+    tile_global: int  # global tokens in each step
+    max_registers: int | None = None  # a cap for each thread
 
 
 # Half precision and a head size of at most 64. Left alone, ptxas takes every register and then
 # spills a few. Under 168, three programs fit on an H100's multiprocessor.
 _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
     90: {
-        "forward": Tiles(64, 64, 4, 3, 32, registers=168),
-        "backward_query": Tiles(64, 32, 4, 3, 32, registers=168),
+        "forward": Tiles(64, 64, 4, 3, 32, max_registers=168),
+        "backward_query": Tiles(64, 32, 4, 3, 32, max_registers=168),
         "backward_key": Tiles(64, 32, 4, 3, 32),
     },
     80: {
         "forward": Tiles(64, 64, 4, 3, 32),
-        "backward_query": Tiles(64, 32, 4, 3, 16, registers=248),
-        "backward_key": Tiles(64, 16, 4, 3, 16, registers=248),
+        "backward_query": Tiles(64, 32, 4, 3, 16, max_registers=248),
+        "backward_key": Tiles(64, 16, 4, 3, 16, max_registers=248),
     },
     None: {
         "forward": Tiles(64, 64, 4, 2, 32),
@@ -39,12 +39,12 @@ _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
 }
 
 
-def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_size: int) -> Tiles:
+def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int) -> Tiles:
     """`arch` is a compute capability such as 90, or the name of an AMD GPU.
 
-    64 held tokens waste 12% of the work at window 512, where 128 would waste 25%.
+    64 rows waste 12% of the work at window 512, where 128 would waste 25%.
     """
-    row_bytes = element_size * max(head_size, 64)
+    row_bytes = element_size * max(head_dim, 64)
     roomy = arch in (80, 90, 100)  # 163 KiB of shared memory or more; others have 99 or 64
     forward = kernel == "forward"
     if element_size == 4:
