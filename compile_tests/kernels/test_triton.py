@@ -53,7 +53,7 @@ def test_fits_in_shared_memory(arch, features, dtype, size):
 
 def test_sizes_cause_no_compile():
     with compiler.compile_only(90) as kernels, lfattn.use_backend("triton"):
-        for batch, heads, length, window, dilation in [(1, 1, 64, 2, 1), (3, 16, 1001, 32, 16)]:
+        for batch, heads, length, window, dilation in [(1, 1, 64, 2, 2), (3, 16, 1001, 32, 16)]:
             lfattn.sliding_window(
                 *qkv(batch, heads, length, 64, dtype=torch.half), window, dilation=dilation
             )
@@ -69,7 +69,7 @@ def test_float32_follows_torchs_tf32_setting(setting, products):
             lfattn.sliding_window(*qkv(size=16), 4)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert kernels["forward_kernel"][0].asm["ttgir"].count("= tt.dot ") == 4 * products
+    assert kernels["forward_kernel"][0].asm["ttgir"].count("= tt.dot ") == 2 * products
 
 
 def test_the_host_reads_no_tensor_and_launches_little():

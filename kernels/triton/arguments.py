@@ -23,6 +23,7 @@ class Config:
     tile_global: int  # global tokens in one step
     precision: str
     is_causal: bool
+    is_dilated: bool
     has_blocks: bool
     has_padding: bool
     has_globals: bool
@@ -109,11 +110,15 @@ def _plain_sizes(n):
 
 
 @triton.jit
-def dilation_of(problem, head):
-    dilation = problem.dilation[0]
-    for other in tl.static_range(1, len(problem.dilation)):
-        dilation = tl.where(head == other, problem.dilation[other], dilation)
-    return undisguised(dilation)
+def dilation_of(program, config: tl.constexpr):
+    dilation = 1  # a constant, which takes the divisions out of the loop's bounds
+    if config.is_dilated:
+        by_head = program.problem.dilation
+        dilation = by_head[0]
+        for head in tl.static_range(1, len(by_head)):
+            dilation = tl.where(program.head == head, by_head[head], dilation)
+        dilation = undisguised(dilation)
+    return dilation
 
 
 class Program(NamedTuple):

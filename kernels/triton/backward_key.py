@@ -73,15 +73,17 @@ def _queries(program, qkv, upstream, lse: tl.constexpr, config: tl.constexpr):
 
 
 @triton.jit
-def _step(state, context, program, position, valid, allowed, config: tl.constexpr):
+def _step(state, context, program, tile, config: tl.constexpr):
     acc_dk, acc_dv = state
     keys, head = context
-    i, j = position[None, :], keys.position[:, None]
-    query = load_tile(head.queries, position, valid, config.head_dim, config.padded_head_dim)
-    grad_out = load_tile(
-        head.grad_outs, position, valid, config.head_dim_v, config.padded_head_dim_v
+    i, j = tile.position[None, :], keys.position[:, None]
+    query = load_tile(
+        head.queries, tile.position, tile.valid, config.head_dim, config.padded_head_dim
     )
-    lse, delta = tl.load(head.lse + position), tl.load(head.delta + position)
+    grad_out = load_tile(
+        head.grad_outs, tile.position, tile.valid, config.head_dim_v, config.padded_head_dim_v
+    )
+    lse, delta = tl.load(head.lse + tile.position), tl.load(head.delta + tile.position)
     dots = product(keys.key, tl.trans(query), None, config)  # (tile_m, tile_n)
     grad_weights = product(keys.value, tl.trans(grad_out), None, config)
     weights, _, grad_dots = gradients(
@@ -90,7 +92,7 @@ def _step(state, context, program, position, valid, allowed, config: tl.constexp
         grad_weights,
         i,
         j,
-        allowed,
+        tile,
         lse[None, :],
         delta[None, :],
         head.dropout_keys,
@@ -160,7 +162,7 @@ def _split_program(program, batch_head, slot, upstream, grads, partials, config:
 @triton.jit
 def _band_program(program, tile, upstream, grads, global_grads, config: tl.constexpr):
     qkv = program.problem.qkv
-    dilation = dilation_of(program.problem, program.head)
+    dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
         rows = band_rows(program, tile, dilation, config)
         keys, state = _prologue(program, qkv, rows, config)

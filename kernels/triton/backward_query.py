@@ -80,18 +80,20 @@ def _prologue(program, qkv, rows, grad_out, lse, delta, config: tl.constexpr):
 
 
 @triton.jit
-def _step(acc, context, program, position, valid, allowed, config: tl.constexpr):
+def _step(acc, context, program, tile, config: tl.constexpr):
     queries, bins, dilation = context[0], context[1], context[2]
-    i, j = queries.position[:, None], position[None, :]
-    key = load_tile(queries.key_head, position, valid, config.head_dim, config.padded_head_dim)
+    i, j = queries.position[:, None], tile.position[None, :]
+    key = load_tile(
+        queries.key_head, tile.position, tile.valid, config.head_dim, config.padded_head_dim
+    )
     value = load_tile(
-        queries.value_head, position, valid, config.head_dim_v, config.padded_head_dim_v
+        queries.value_head, tile.position, tile.valid, config.head_dim_v, config.padded_head_dim_v
     )
     dots = product(queries.query, tl.trans(key), None, config)  # (tile_m, tile_n)
     grad_weights = product(queries.grad_out, tl.trans(value), None, config)
     lse, delta = queries.lse[:, None], queries.delta[:, None]
     _, grad_scores, grad_dots = gradients(
-        program, dots, grad_weights, i, j, allowed, lse, delta, queries.dropout_keys, config
+        program, dots, grad_weights, i, j, tile, lse, delta, queries.dropout_keys, config
     )
     if bins is not None:
         add_tile(program, bins, grad_scores, i, j, dilation)
@@ -134,7 +136,7 @@ def _split_program(
 
 @triton.jit
 def _band_program(program, tile, given, grad, global_grad, statistics, bins, config: tl.constexpr):
-    dilation = dilation_of(program.problem, program.head)
+    dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
         rows = band_rows(program, tile, dilation, config)
         global_row = is_global(program, rows.position, config)

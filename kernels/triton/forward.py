@@ -52,19 +52,21 @@ def _empty(config: tl.constexpr):
 
 
 @triton.jit
-def _online_softmax_step(state, queries, program, position, valid, allowed, config: tl.constexpr):
+def _online_softmax_step(state, queries, program, tile, config: tl.constexpr):
     acc, old_max, row_sum = state
-    i, j = queries.position[:, None], position[None, :]
-    key = load_tile(queries.key_head, position, valid, config.head_dim, config.padded_head_dim)
+    i, j = queries.position[:, None], tile.position[None, :]
+    key = load_tile(
+        queries.key_head, tile.position, tile.valid, config.head_dim, config.padded_head_dim
+    )
     dots = product(queries.query, tl.trans(key), None, config)  # (tile_m, tile_n)
-    scores, factor, _ = score(program, dots, i, j, allowed, config)
+    scores, factor, _ = score(program, dots, i, j, tile, config)
     row_max = tl.maximum(old_max, tl.max(scores, 1) * factor)
     weights, rescale = tl.exp2(scores * factor - row_max[:, None]), tl.exp2(old_max - row_max)
     row_sum = row_sum * rescale + tl.sum(weights, 1)
     if config.has_dropout:
         weights = tl.where(kept(program, queries.dropout_keys, i, j), weights, 0.0)
     value = load_tile(
-        queries.value_head, position, valid, config.head_dim_v, config.padded_head_dim_v
+        queries.value_head, tile.position, tile.valid, config.head_dim_v, config.padded_head_dim_v
     )
     return product(weights, value, acc * rescale[:, None], config), row_max, row_sum
 
@@ -127,7 +129,7 @@ def _split_program(program, batch_head, slot, out, lse, partials, config: tl.con
 
 @triton.jit
 def _band_program(program, tile, out, lse, config: tl.constexpr):
-    dilation = dilation_of(program.problem, program.head)
+    dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
         rows = band_rows(program, tile, dilation, config)
         queries, state = _prologue(program, program.problem.qkv, rows, config)

@@ -122,6 +122,7 @@ class Launcher:
             chosen.tile_global,
             self._precision(),
             call.pattern.causal,
+            max(call.pattern.dilation) > 1,
             call.pattern.block > 1,
             self._tables is not None,  # one variant serves with and without an attention mask
             self.has_globals,

@@ -42,6 +42,34 @@ class Columns(NamedTuple):
     unmasked_high: Any
 
 
+class Edge(NamedTuple):
+    """A mask that is built only if `needed`: row r meets the `width[r]` columns from `begin[r]`."""
+
+    needed: Any
+    begin: Any  # (tile_m,), counted from the tile's first column
+    width: Any  # (tile_m,) uint32
+
+
+class Tile(NamedTuple):
+    """The columns of one step. Just one of `allowed` and `edge` is not None."""
+
+    position: Any  # (tile_n,), never decreasing
+    valid: Any  # (tile_n,), or None if all tokens may be read
+    allowed: Any  # (tile_m, tile_n)
+    edge: Any
+
+
+@triton.jit
+def apply_mask(scores, tile):
+    if tile.edge is None:
+        scores = tl.where(tile.allowed, scores, -float("inf"))
+    elif tile.edge.needed:
+        # The whole program takes one side of this branch, so inner tiles pay for no mask.
+        index = tl.arange(0, scores.shape[1])[None, :] - tile.edge.begin[:, None]
+        scores = tl.where(index.to(tl.uint32) < tile.edge.width[:, None], scores, -float("inf"))
+    return scores
+
+
 @triton.jit
 def band_rows(program, tile, dilation, config: tl.constexpr):
     """Dilation is a dense band over each residue, so a tile holds every `dilation`-th token."""
@@ -141,10 +169,9 @@ def _trimmed(program, columns):
 
 @triton.jit
 def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, config: tl.constexpr):
-    """Fold `step_fn(state, context, program, position, valid, allowed, config)` over the tiles.
+    """Fold `step_fn(state, context, program, tile, config)` over the columns' tiles.
 
-    `low` and `high` are each row's interval. `valid` (tile_n,) is None if all tokens may be
-    read, and `allowed` (tile_m, tile_n) is None if all pairs count.
+    `low` and `high` are each row's interval.
     """
     first, last, dilation = columns.first, columns.last, columns.dilation
     if config.has_padding:
@@ -158,32 +185,26 @@ def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, co
             position = first + tl.minimum(index, count - 1) * dilation
             valid = (index < count) & is_real(program, position, config)
             allowed = _within(tl.where(valid, position, -1), low, high)
-            state = step_fn(state, context, program, position, valid, allowed, config)
+            state = step_fn(state, context, program, Tile(position, valid, allowed, None), config)
         count = tl.where(holes, 0, count)
 
-    offsets = tl.arange(0, config.tile_n)
     unmasked_start = tl.cdiv(
         tl.cdiv(tl.maximum(columns.unmasked_low - first, 0), dilation), config.tile_n
     )
     unmasked_stop = (
         tl.minimum((columns.unmasked_high - first + dilation) // dilation, count) // config.tile_n
     )
-    unmasked = tl.maximum(unmasked_stop - unmasked_start, 0)
 
     # Counted in columns, an interval takes one unsigned comparison.
     begin = tl.cdiv(tl.maximum(low - first, 0), dilation)
     width = tl.maximum(tl.minimum((high - first + dilation) // dilation, count) - begin, 0).to(
         tl.uint32
     )
-    for edge in range(tl.cdiv(count, config.tile_n) - unmasked):
-        index = tl.where(edge < unmasked_start, edge, edge + unmasked) * config.tile_n + offsets
-        position = first + tl.minimum(index, count - 1) * dilation
-        allowed = (index[None, :] - begin[:, None]).to(tl.uint32) < width[:, None]
-        state = step_fn(state, context, program, position, None, allowed, config)
-
-    for tile in range(unmasked_start, unmasked_start + unmasked):
-        position = first + (tile * config.tile_n + offsets) * dilation
-        state = step_fn(state, context, program, position, None, None, config)
+    for number in range(tl.cdiv(count, config.tile_n)):
+        start = number * config.tile_n
+        position = first + tl.minimum(start + tl.arange(0, config.tile_n), count - 1) * dilation
+        edge = Edge((number < unmasked_start) | (number >= unmasked_stop), begin - start, width)
+        state = step_fn(state, context, program, Tile(position, None, None, edge), config)
     return state
 
 
@@ -276,5 +297,5 @@ def loop_over_globals(
         if band_dilation is not None:
             same_residue = position % band_dilation == rows.first % band_dilation
             allowed &= ~_within(tl.where(same_residue, position, -1), band_low, band_high)
-        state = step_fn(state, context, program, position, None, allowed, config)
+        state = step_fn(state, context, program, Tile(position, None, allowed, None), config)
     return state

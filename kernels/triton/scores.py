@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from lfattn.dropout import MULTIPLIERS
+from lfattn.kernels.triton.mainloop import apply_mask
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
@@ -35,7 +36,7 @@ def bias_column(program, offset):
 
 
 @triton.jit
-def score(program, dots, i, j, allowed, config: tl.constexpr):
+def score(program, dots, i, j, tile, config: tl.constexpr):
     """(scores, factor, slope). The scores are still to be multiplied by the positive `factor`.
 
     `i` and `j` broadcast against `dots`. `slope` is the softcap's derivative.
@@ -52,9 +53,7 @@ def score(program, dots, i, j, allowed, config: tl.constexpr):
     if config.has_bias:
         row = problem.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
         scores += tl.load(row + bias_column(program, j - i)).to(tl.float32) * LOG2_E
-    if allowed is not None:
-        scores = tl.where(allowed, scores, -float("inf"))
-    return scores, factor, slope
+    return apply_mask(scores, tile), factor, slope
 
 
 @triton.jit
@@ -90,9 +89,9 @@ def kept(program, keys, i, j):
 
 
 @triton.jit
-def gradients(program, dots, grad_weights, i, j, allowed, lse, delta, keys, config: tl.constexpr):
+def gradients(program, dots, grad_weights, i, j, tile, lse, delta, keys, config: tl.constexpr):
     """(weights after dropout, the scores' gradient, the same before the softcap)."""
-    scores, factor, slope = score(program, dots, i, j, allowed, config)
+    scores, factor, slope = score(program, dots, i, j, tile, config)
     weights = tl.exp2(scores * factor - lse)
     used = weights
     if config.has_dropout:
