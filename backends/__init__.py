@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from lfattn.band import Product
-from lfattn.call import Call, Gradients, Result, Upstream
+from lfattn.call import Call, Gradients, Plan, Result, Upstream
 
 
 class Backend(Protocol):
@@ -16,6 +16,14 @@ class Backend(Protocol):
 
     def backward(self, call: Call, upstream: Upstream) -> Gradients:
         """Accepts the result of any backend's forward."""
+
+
+class PlanningBackend(Protocol):
+    """A backend whose work on the host can be kept for the next such call. See `plans`."""
+
+    def forward_and_plan(self, call: Call) -> tuple[Result, Plan]: ...
+
+    def backward_and_plan(self, call: Call, upstream: Upstream) -> tuple[Gradients, Plan]: ...
 
 
 class BandedBackend(Protocol):

@@ -5,25 +5,27 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 
-from lfattn.backends import Backend, BandedBackend, calibration
+from lfattn.backends import Backend, BandedBackend, PlanningBackend, calibration, plans
 from lfattn.band import Product
 from lfattn.call import QKV, Call, Gradients, Result, Upstream
 from lfattn.dispatch import is_profiling
 from lfattn.errors import BackendError, BrokenBackendError
+from lfattn.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
 
 NAMES = ("triton", "tvm", "chunks", "loop", "dense")
 _BANDED = ("tvm", "chunks", "loop")
+_PLANNING = ("triton",)
 _FASTEST_FIRST = {"cpu": ("tvm", "chunks"), "cuda": ("triton", "tvm", "chunks")}
 _PORTABLE = ("chunks",)
 
 
-class _Loaded(Backend, BandedBackend, Protocol):
-    """Only the modules in `_BANDED` are asked for products."""
+class _Loaded(Backend, BandedBackend, PlanningBackend, Protocol):
+    """Only the modules in `_BANDED` are asked for products, and those in `_PLANNING` for plans."""
 
 
 _Returned = TypeVar("_Returned")
@@ -46,20 +48,27 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def requested() -> str:
-    open_blocks = list(_overrides.values())
-    if open_blocks:
+    if _overrides and (open_blocks := list(_overrides.values())):
         return open_blocks[-1]
     return _parse(os.environ.get("LFATTN_BACKEND", ""), "LFATTN_BACKEND")
 
 
-def forward(call: Call) -> Result:
+def forward(call: Call, key: Hashable = None) -> Result:
+    """If the backend makes a plan, `plans` keeps it under `key`, unless that is None."""
     if call.qkv.query.numel() == 0:
-        requested()
         return call.empty_result()
-    return _attend(call, False, lambda backend, call: backend.forward(call))
+
+    def run(name: str, backend: _Loaded, call: Call) -> Result:
+        if name not in _PLANNING:
+            return backend.forward(call)
+        result, plan = backend.forward_and_plan(call)
+        plans.keep(key, name, plan, FORWARD_POSITIONS)
+        return result
+
+    return _attend(call, False, run)
 
 
-def backward(call: Call, upstream: Upstream) -> Gradients:
+def backward(call: Call, upstream: Upstream, key: Hashable) -> Gradients:
     if call.qkv.query.numel() == 0:
         return Gradients(
             QKV(*map(torch.zeros_like, call.qkv)),
@@ -67,13 +76,21 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
             torch.zeros_like(call.bias) if upstream.wants_bias and call.bias is not None else None,
             call.content and tuple(map(torch.zeros_like, call.content[:2])),
         )
-    return _attend(call, True, lambda backend, call: backend.backward(call, upstream))
+
+    def run(name: str, backend: _Loaded, call: Call) -> Gradients:
+        if name not in _PLANNING:
+            return backend.backward(call, upstream)
+        grads, plan = backend.backward_and_plan(call, upstream)
+        plans.keep(key, name, plan, BACKWARD_POSITIONS)
+        return grads
+
+    return _attend(call, True, run)
 
 
 def multiply(products: Sequence[Product]) -> None:
     """The products differ only in their heads and dilation."""
 
-    def run(backend: BandedBackend) -> None:
+    def run(name: str, backend: BandedBackend) -> None:
         for product in products:
             backend.multiply(product)
 
@@ -97,13 +114,15 @@ def _candidates(like: torch.Tensor, capable: tuple[str, ...]) -> list[str]:
     return [x for x in _FASTEST_FIRST.get(like.device.type, _PORTABLE) if x in capable]
 
 
-def _attend(call: Call, backward: bool, run: Callable[[Backend, Call], _Returned]) -> _Returned:
+def _attend(
+    call: Call, backward: bool, run: Callable[[str, _Loaded, Call], _Returned]
+) -> _Returned:
     call = call.simplified()
     return _serve(
         _attention_candidates(call, backward),
         call.qkv.query,
         lambda backend: backend.prepare(call, backward),
-        lambda backend: run(backend, call),
+        lambda name, backend: run(name, backend, call),
     )
 
 
@@ -133,15 +152,15 @@ def _serve(
     candidates: list[str],
     like: torch.Tensor,
     prepare: Callable[[_Loaded], None],
-    run: Callable[[_Loaded], _Returned],
+    run: Callable[[str, _Loaded], _Returned],
 ) -> _Returned:
     def attempt(name: str) -> _Returned:
         backend = load(name)
         prepare(backend)
         if not is_profiling():
-            return run(backend)
+            return run(name, backend)
         with torch.profiler.record_function(f"lfattn::backend::{name}"):
-            return run(backend)
+            return run(name, backend)
 
     *faster, last = candidates
     for name in faster:

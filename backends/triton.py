@@ -1,20 +1,21 @@
 """The `triton` backend: fused kernels for NVIDIA and AMD GPUs."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
-from typing import Any, TypeVar
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from lfattn.backends.refusals import decline_content
-from lfattn.call import Call, Gradients, Result, Upstream
+from lfattn.call import QKV, Call, Gradients, Plan, Result, Upstream
 from lfattn.errors import BackendError, BrokenBackendError
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 
-_Returned = TypeVar("_Returned")
 _OTHERWISE = "or use LFATTN_BACKEND=chunks"
 
 
@@ -38,13 +39,23 @@ def prepare(call: Call, backward: bool) -> None:
 
 
 def forward(call: Call) -> Result:
-    result: Result = _guarded(call, lambda: _kernels("forward").forward(call))
-    return result
+    return forward_and_plan(call)[0]
 
 
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    grads: Gradients = _guarded(call, lambda: _kernels("backward").backward(call, upstream))
-    return grads
+    return backward_and_plan(call, upstream)[0]
+
+
+def forward_and_plan(call: Call) -> tuple[Result, Plan]:
+    results, plan = _run(*_kernels("passes").forward(call).finish())
+    return Result(*results), plan
+
+
+def backward_and_plan(call: Call, upstream: Upstream) -> tuple[Gradients, Plan]:
+    grads, plan = _run(*_kernels("passes").backward(call, upstream).finish())
+    global_qkv = call.global_qkv and QKV(*grads[3:6])
+    bias = grads[-1] if upstream.wants_bias and call.bias is not None else None
+    return Gradients(QKV(*grads[:3]), global_qkv, bias), plan
 
 
 @functools.cache
@@ -84,24 +95,51 @@ def _kernels(name: str) -> Any:
         raise _broken(error) from error
 
 
-def _guarded(call: Call, launch: Callable[[], _Returned]) -> _Returned:
-    query = call.qkv.query
-    # Triton launches on the current device, and on that device's current stream.
-    with torch.cuda.device(query.get_device()) if query.is_cuda else contextlib.nullcontext():
+def _run(plan: Plan, inputs: list[Tensor]) -> tuple[list[Tensor], Plan]:
+    """The plan's results, and the plan as it is to be kept: on its GPU, and with our errors."""
+    gpu = inputs[0].get_device() if inputs[0].is_cuda else None
+
+    def guarded(tensors: Sequence[Tensor]) -> list[Tensor]:
         try:
-            return launch()
-        except (BackendError, torch.OutOfMemoryError, torch.AcceleratorError):
+            # Triton launches on the current device, and on that device's current stream.
+            if gpu is None or gpu == torch.cuda.current_device():
+                return plan.run(tensors)
+            with torch.cuda.device(gpu):
+                return plan.run(tensors)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
             raise _broken(error) from error
 
+    return guarded(inputs), Plan(plan.inputs, guarded)
+
 
 def _broken(error: Exception) -> BrokenBackendError:
-    fix = "It needs Triton 3.6 or later and a C compiler. Install those"
-    if type(error).__name__ == "OutOfResources":
-        fix = "This GPU is too small for these features at this head size. Use float16 or bfloat16"
-    if type(error).__name__ == "InterpreterError" and "0-dimensional" in str(error):
-        fix = "Triton 3.6's interpreter fails with NumPy 2.4 or later. Upgrade Triton"
     return BrokenBackendError(
-        f"The triton backend failed ({type(error).__name__}: {error}). {fix}, {_OTHERWISE}."
+        f"The triton backend failed ({type(error).__name__}: {error}). {_fix(error)}, {_OTHERWISE}."
     )
+
+
+def _fix(error: Exception) -> str:
+    # By name and text, since Triton may not have been imported, and raises mostly plain errors.
+    kind, text, version = type(error).__name__, str(error), _version()
+    if version and [int(x) for x in re.findall(r"\d+", version)[:2]] < [3, 6]:
+        return f"It needs Triton 3.6 or later, and this is {version}. Upgrade Triton"
+    if kind == "OutOfResources":
+        return "This GPU is too small for these features at this head size. Use float16 or bfloat16"
+    if kind == "InterpreterError" and "0-dimensional" in text:
+        return "Triton 3.6's interpreter fails with NumPy 2.4 or later. Upgrade Triton"
+    if "Failed to find C" in text or kind == "CalledProcessError":
+        return "Triton needs a C compiler and Python's headers. Install those"
+    if any(clue in text for clue in ("libcuda.so", "libamdhip64.so", "active drivers")):
+        return "Triton can't load the GPU's driver. Put its library on LD_LIBRARY_PATH"
+    if isinstance(error, OSError):
+        return "Triton could not use a file. If that is in its cache, set TRITON_CACHE_DIR"
+    if isinstance(error, ImportError):
+        return "Triton can't be imported. Install the release that your torch asks for"
+    return "This is a bug in lfattn or in Triton. Please report it with the traceback"
+
+
+def _version() -> str:
+    """Empty if Triton could not be imported."""
+    return str(getattr(sys.modules.get("triton"), "__version__", ""))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,6 +83,13 @@ class Upstream(NamedTuple):
     grad_out: Tensor
     grad_lse: Tensor | None
     wants_bias: bool
+
+
+class Plan(NamedTuple):
+    """A backend's work for all calls that differ only in their tensors' data. Holds no tensor."""
+
+    inputs: tuple[str, ...]  # the op's arguments that `run` takes, by name
+    run: Callable[[Sequence[Tensor]], list[Tensor]]  # gives the op's results, laid out as they are
 
 
 class Gradients(NamedTuple):

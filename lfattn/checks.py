@@ -44,7 +44,8 @@ def check_call(call: Call) -> None:
                 raise ValueError(f"{name} must be from 0 to {MAX_LENGTH}, got {first}.")
 
 
-def check_upstream(call: Call, upstream: Upstream) -> None:
+def check_backward(call: Call, upstream: Upstream) -> None:
+    check_call(call)
     query = call.qkv.query
     rows = query.shape[:3]
     out, lse = ((*rows, call.qkv.value.shape[3]), query.dtype), (rows, call.accumulate_dtype)

@@ -4,8 +4,10 @@
 hard-codes autocast's dtype, and lets forward-mode differentiation return zeros.
 """
 
-import sys
-from collections.abc import Callable, Collection
+import functools
+import operator
+import threading
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ LIBRARY = torch.library.Library("lfattn", "DEF")
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_profiling = torch.autograd._profiler_enabled
 
+_tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
 _AUTOCAST_KEYS = {
     "cpu": "AutocastCPU",
     "cuda": "AutocastCUDA",
@@ -24,24 +29,87 @@ _AUTOCAST_KEYS = {
 }
 
 
+def _keys(*names: str) -> int:
+    sets = [torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names]
+    return int(functools.reduce(operator.or_, sets).raw_repr())
+
+
+# With these keys, no mode, subclass or lazy view stands between autograd and the implementation.
+_PLAIN = {_keys(x, f"Autograd{x}") for x in ("CPU", "CUDA")}
+_PLAIN_TENSORS = {
+    _keys(x, f"Autograd{x}", f"Autocast{x}", "ADInplaceOrView") for x in ("CPU", "CUDA")
+}
+_NO_MODES = _keys("BackendSelect", "ADInplaceOrView")
+
+
+class _Routed(threading.local):
+    plain = False  # the call that `register_autograd` is now applying has such keys
+
+
+_routed = _Routed()
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the current device of that type, which Inductor's
+    code also calls without the dispatcher."""
+    if device.type in ("cpu", "cuda"):
+        direct: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        return direct
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def run_below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
+    """For the forward of the function that `register_autograd` was given, with its arguments."""
+    plain, _routed.plain = _routed.plain, False
+    with below_autograd():
+        return (_IMPLEMENTATIONS[op] if plain else op)(*args)
+
+
+def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
+    """`op(*args)`, skipping a dispatcher that would only pass it on. `tensors` are its own."""
+    if (
+        not (
+            torch.compiler.is_dynamo_compiling()
+            or torch.is_grad_enabled()
+            or forward_ad._current_level >= 0
+            or is_profiling()
+            or torch._C._is_any_autocast_enabled()
+            or torch._C._has_torch_function(tensors)
+            or torch._C._dispatch_tls_local_include_set().raw_repr() != _NO_MODES
+        )
+        and {torch._C._dispatch_keys(x).raw_repr() for x in tensors} <= _PLAIN_TENSORS
+    ):
+        with below_autograd():
+            return _IMPLEMENTATIONS[op](*args)
+    return op(*args)
+
+
 def define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     hidden = torch._disable_dynamo(real)
 
     def run(*args: Any) -> Any:
         # Dynamo would trace a backend that runs under a compiled function's frame. Hiding from it
-        # imports it, which takes a second, so that waits until someone else has.
-        return (hidden if "torch._dynamo" in sys.modules else real)(*args)
+        # costs time, and at first a second to import it, so that is done only while it looks on.
+        return (hidden if _tracer() else real)(*args)
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lfattn::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.lfattn, name).default
+    op = getattr(torch.ops.lfattn, name).default
+    _IMPLEMENTATIONS[op] = run
+    return op
 
 
 def register_autograd(op: Any, function: type[torch.autograd.Function]) -> None:
     """Route the calls of `op` that need gradients through `function`."""
 
-    def route(*args: Any) -> Any:
+    implementation = _IMPLEMENTATIONS[op]
+    # Python's half of `apply` only deals with torch.func's wrappers, which are not plain.
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def route(keys: torch.DispatchKeySet, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(op, args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
@@ -50,11 +118,18 @@ def register_autograd(op: Any, function: type[torch.autograd.Function]) -> None:
                     f"{op.name()} can't be differentiated under torch.func's transforms. "
                     "Use torch.autograd.grad or .backward()."
                 )
-            return function.apply(*args)
+            if keys.raw_repr() not in _PLAIN:
+                return function.apply(*args)
+            _routed.plain = True
+            try:
+                return apply(*args)
+            finally:
+                _routed.plain = False
         with below_autograd():
-            return op(*args)
+            # A second trip through the dispatcher would convert every argument twice more.
+            return (implementation if keys.raw_repr() in _PLAIN else op)(*args)
 
-    LIBRARY.impl(op, route, "Autograd")
+    LIBRARY.impl(op, route, "Autograd", with_keyset=True)
 
 
 def register_autocast(op: Any, positions: Collection[int]) -> None:

@@ -13,6 +13,7 @@ from lfattn.op import forward_op
 from lfattn.pattern import Dilation, Pattern, Window
 
 _TENSORS = (*QKV._fields, *Masks._fields, *(f"global_qkv's {x}" for x in QKV._fields), "bias")
+_NUMBERS = ("scale", "softcap", "dropout_p")  # the last may not be None
 
 
 class _Options(TypedDict, total=False):
@@ -134,16 +135,16 @@ def sliding_window(
 def _check_types(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
     """The dispatcher's own message prints the whole value, and it takes a tensor for a number."""
     for at, x in enumerate(tensors):
-        if not isinstance(x, Tensor) and (x is not None or at < 3):
+        if (x is not None or at < 3) and not isinstance(x, Tensor):
             raise TypeError(
                 f"{_TENSORS[at]} must be a tensor, got a {type(x).__name__}. "
                 "Convert it with torch.as_tensor."
             )
-    for name, x in zip(("scale", "softcap", "dropout_p"), numbers, strict=True):
-        if isinstance(x, Tensor | str) or (x is None and name == "dropout_p"):
+    for at, x in enumerate(numbers):
+        if (at == 2) if x is None else type(x) is not float and isinstance(x, Tensor | str):
             raise TypeError(
-                f"{name} must be a Python number, got a {type(x).__name__}. It gets no gradient: "
-                "for a learned scale, multiply the query by it."
+                f"{_NUMBERS[at]} must be a Python number, got a {type(x).__name__}. It gets "
+                "no gradient: for a learned scale, multiply the query by it."
             )
 
 

@@ -6,37 +6,50 @@ import torch
 from torch import Tensor
 
 from lfattn import dispatch
-from lfattn.backends import selection
+from lfattn.backends import plans, selection
 from lfattn.call import Call, Gradients, Result, Upstream
-from lfattn.checks import check_buckets, check_call, check_upstream
+from lfattn.checks import check_backward, check_buckets, check_call
 from lfattn.layout import empty_heads, laid_out_as
-from lfattn.schema import BIAS, PROJECTIONS, SIGNATURE, Arguments, differentiated
-
-
-def _checked(args: tuple[Any, ...]) -> Call:
-    call = Arguments(*args).call()
-    check_call(call)
-    return call
+from lfattn.schema import (
+    BACKWARD_SIGNATURE,
+    BIAS,
+    PROJECTIONS,
+    SIGNATURE,
+    Arguments,
+    differentiated_among,
+)
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _checked(args).empty_result()
+    call = Arguments(*args).call()
+    check_call(call)
+    out, lse = call.empty_result()
     return out, lse
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    call = _checked(args)
+    key = plans.key_of(selection.requested(), args)
+    if results := plans.replay(key, args):
+        return results[0], results[1]
+    call = Arguments(*args).call()
+    check_call(call)
     check_buckets(call)
-    out, lse = selection.forward(call)
+    out, lse = selection.forward(call, key)
     return laid_out_as(out, call.qkv.query), lse.contiguous()
 
 
-def _backward_inputs(args: tuple[Any, ...]) -> tuple[Call, Upstream]:
-    out, lse, grad_out, grad_lse, wants_bias = args[:5]
-    call = _checked(args[5:])
-    upstream = Upstream(Result(out, lse), grad_out, grad_lse, wants_bias and call.bias is not None)
-    check_upstream(call, upstream)
-    return call, upstream
+def _backward_inputs(
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wants_bias: bool,
+    *args: Any,
+) -> tuple[Call, Upstream]:
+    call = Arguments(*args).call()
+    return call, Upstream(
+        Result(out, lse), grad_out, grad_lse, wants_bias and call.bias is not None
+    )
 
 
 def _per_token(holder: Call | Gradients) -> tuple[Tensor, ...]:
@@ -44,7 +57,8 @@ def _per_token(holder: Call | Gradients) -> tuple[Tensor, ...]:
 
 
 def _backward_fake(*args: Any) -> list[Tensor]:
-    call, upstream = _backward_inputs(args)
+    call, upstream = _backward_inputs(*args)
+    check_backward(call, upstream)
     grads = [empty_heads(x) for x in _per_token(call)]
     if upstream.wants_bias and call.bias is not None:
         grads.append(call.bias.new_empty(call.bias.shape))
@@ -52,8 +66,12 @@ def _backward_fake(*args: Any) -> list[Tensor]:
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    call, upstream = _backward_inputs(args)
-    found = selection.backward(call, upstream)
+    key = plans.key_of(selection.requested(), args)
+    if results := plans.replay(key, args):
+        return results
+    call, upstream = _backward_inputs(*args)
+    check_backward(call, upstream)
+    found = selection.backward(call, upstream, key)
     pairs = zip(_per_token(found), _per_token(call), strict=True)
     grads = [laid_out_as(grad, x) for grad, x in pairs]
     if found.bias is not None and call.bias is not None:
@@ -66,8 +84,7 @@ forward_op = dispatch.define(
 )
 backward_op = dispatch.define(
     "_sliding_window_backward",
-    "(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias, "
-    f"{SIGNATURE}) -> Tensor[]",
+    f"({BACKWARD_SIGNATURE}) -> Tensor[]",
     _backward,
     _backward_fake,
 )
@@ -76,23 +93,35 @@ backward_op = dispatch.define(
 class SlidingWindow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        with dispatch.below_autograd():
-            out, lse = forward_op(*args)
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in args]
-        ctx.save_for_backward(out, lse, *(x if isinstance(x, Tensor) else None for x in args))
+        out, lse = dispatch.run_below_autograd(forward_op, args)
+        constants, positions, tensors = list(args), [], [out, lse]
+        for at, x in enumerate(args):
+            if x is not None and isinstance(x, Tensor):
+                constants[at] = None
+                positions.append(at)
+                tensors.append(x)
+        ctx.constants, ctx.positions = constants, tuple(positions)
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *tensors = ctx.saved_tensors
-        args = [c if x is None else x for x, c in zip(tensors, ctx.constants, strict=True)]
-        wants_bias = len(args) > BIAS and ctx.needs_input_grad[BIAS]
+        args, positions = ctx.constants[:], ctx.positions
+        for at, x in zip(positions, tensors, strict=True):
+            args[at] = x
+        wants_bias = BIAS in positions and ctx.needs_input_grad[BIAS]
         if grad_out is None:
             grad_out = torch.zeros_like(out)
-        found = backward_op(out, lse, grad_out, grad_lse, wants_bias, *args)
-        grads = dict(zip(differentiated(Arguments(*args), wants_bias), found, strict=True))
-        return tuple(grads.get(position) for position in range(len(args)))
+        given = [out, lse, grad_out] if grad_lse is None else [out, lse, grad_out, grad_lse]
+        found = dispatch.run_in_backward(
+            backward_op, (out, lse, grad_out, grad_lse, wants_bias, *args), given + tensors
+        )
+        grads = [None] * len(args)
+        for at, grad in zip(differentiated_among(positions, wants_bias), found, strict=True):
+            grads[at] = grad
+        return tuple(grads)
 
 
 class SlidingWindowBackward(torch.autograd.Function):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -26,7 +26,7 @@ class Pattern(NamedTuple):
         window: Window, dilation: Dilation = 1, causal: bool = False, block: int = 1
     ) -> Pattern:
         """Normalise the arguments as users write them. `check` judges the values."""
-        if isinstance(window, Sequence) and not isinstance(window, str):
+        if _is_sequence(window) and not isinstance(window, str):
             if len(window) != 2:
                 raise ValueError(f"window must be an even int or (left, right), got {window}.")
             left, right = (as_integer("window", side) for side in window)
@@ -40,8 +40,10 @@ class Pattern(NamedTuple):
                     f"Pass window={width - 1}, or (left, right) for unequal sides."
                 )
             left = right = width // 2
-        steps = dilation if isinstance(dilation, Sequence) else (dilation,)
-        steps = tuple(as_integer("dilation", step) for step in steps)
+        if _is_sequence(dilation):
+            steps = tuple([as_integer("dilation", step) for step in dilation])
+        else:
+            steps = (as_integer("dilation", dilation),)
         return Pattern(left, right, steps, causal, as_integer("block", block))
 
     def check(self, heads: int) -> None:
@@ -88,7 +90,13 @@ class Pattern(NamedTuple):
         return self.dilation * heads if len(self.dilation) == 1 else self.dilation
 
 
+def _is_sequence(x: Window | Dilation) -> TypeGuard[Sequence[int]]:
+    return type(x) is not int and isinstance(x, Sequence)  # the second test alone is slow
+
+
 def as_integer(name: str, value: Any) -> int:
+    if type(value) is int and -_LARGEST <= (exact := operator.index(value)) <= _LARGEST:
+        return exact
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must hold Python ints, got a {type(value).__name__}.")
     # Past int64 the dispatcher would refuse it, and it means the same as any value past the length.

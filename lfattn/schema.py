@@ -1,5 +1,7 @@
 """The op's flat argument list, and its translation to a `Call`."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +12,10 @@ from lfattn.dropout import Dropout
 from lfattn.pattern import Pattern
 
 _Triple = TypeVar("_Triple")
+_NEEDS: dict[object, str] = {
+    QKV: "global_qkv needs a query, a key and a value",
+    ContentBias: "ContentBias needs two tensors and buckets",
+}
 
 # Exported programs freeze this list: it may only grow at the end, with defaults.
 SIGNATURE = (
@@ -21,6 +27,8 @@ SIGNATURE = (
     "Tensor? bias_by_query=None, Tensor? bias_by_key=None, Tensor? bias_buckets=None, "
     "SymInt first_example=0, SymInt first_head=0"
 )
+_UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias"
+BACKWARD_SIGNATURE = f"{_UPSTREAM}, {SIGNATURE}"
 
 
 class Arguments(NamedTuple):
@@ -56,12 +64,12 @@ class Arguments(NamedTuple):
             QKV(self.query, self.key, self.value),
             Pattern(self.left, self.right, tuple(self.dilation), self.causal, self.block),
             Masks(self.attention_mask, self.global_attention_mask, self.segment_ids),
-            _all_or_none(QKV, "global_qkv needs a query, a key and a value", self[11:14]),
+            _all_or_none(QKV, self.global_query, self.global_key, self.global_value),
             self.bias,
             self.scale,
             self.softcap,
             self._dropout(),
-            _all_or_none(ContentBias, "ContentBias needs two tensors and buckets", self[19:22]),
+            _all_or_none(ContentBias, self.bias_by_query, self.bias_by_key, self.bias_buckets),
         )
 
     def _dropout(self) -> Dropout | None:
@@ -77,17 +85,22 @@ class Arguments(NamedTuple):
         return Dropout(self.dropout_p, self.seed, self.first_example, self.first_head)
 
 
-def _all_or_none(kind: Callable[..., _Triple], needs: str, parts: Sequence[Any]) -> _Triple | None:
-    given = [part for part in parts if part is not None]
-    if 0 < len(given) < 3:
-        raise ValueError(f"{needs}, got {len(given)} of them. Pass all three or none.")
-    return kind(*given) if given else None
+def _all_or_none(kind: Callable[..., _Triple], a: Any, b: Any, c: Any) -> _Triple | None:
+    if a is None and b is None and c is None:
+        return None
+    if missing := (a is None) + (b is None) + (c is None):
+        raise ValueError(f"{_NEEDS[kind]}, got {3 - missing} of them. Pass all three or none.")
+    return kind(a, b, c)
 
 
 def _positions(*names: str) -> tuple[int, ...]:
     return tuple(Arguments._fields.index(name) for name in names)
 
 
+FORWARD_POSITIONS = {name: at for at, name in enumerate(Arguments._fields)}
+BACKWARD_POSITIONS = {
+    name: at for at, name in enumerate(re.findall(r"(\w+)(?:=[^,]+)?(?:,|$)", BACKWARD_SIGNATURE))
+}
 PROJECTIONS = _positions("query", "key", "value", "global_query", "global_key", "global_value")
 CONTENT = _positions("bias_by_query", "bias_by_key")
 (BIAS,) = _positions("bias")
@@ -95,5 +108,12 @@ CONTENT = _positions("bias_by_query", "bias_by_key")
 
 def differentiated(arguments: Arguments, wants_bias: bool) -> list[int]:
     """The positions of the arguments whose gradients the backward op returns, in its order."""
+    return differentiated_among(
+        tuple(at for at, x in enumerate(arguments) if x is not None), wants_bias
+    )
+
+
+@functools.cache
+def differentiated_among(given: tuple[int, ...], wants_bias: bool) -> list[int]:
     wanted = (*PROJECTIONS, *CONTENT, BIAS) if wants_bias else (*PROJECTIONS, *CONTENT)
-    return [position for position in wanted if arguments[position] is not None]
+    return [position for position in wanted if position in given]

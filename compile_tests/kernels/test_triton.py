@@ -130,11 +130,11 @@ def test_the_bias_gradient_is_summed_exactly():
         bias_gradient.add_exactly(bins, tl.load(numbers))
 
     def total(*numbers):
-        bins = bias_gradient.empty_bins(torch.zeros(1, 1))
+        bins = torch.zeros(1, 1, bias_gradient.BINS.value, dtype=torch.int64)
         with interpreted():
             for number in numbers:
                 add[(1,)](bins, torch.tensor(number))
-        return bias_gradient.summed(bins).item()
+        return bias_gradient.summed(bins, torch.float64).item()
 
     assert total(1e30, 1.5, -1e30, -(2.0**-40)) == 1.5 - 2.0**-40
     assert math.isnan(total(1.0, math.inf, -math.inf))
@@ -144,14 +144,15 @@ def test_a_reach_past_32_bits_does_not_wrap():
     @triton.jit
     def interval(numbers, config: tl.constexpr):
         length, side, step = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
-        sizes = Sizes(length, 1, 1, side, side, 1, 0, 1, 0, 0, 0, 0, 0)
-        low, high = band_interval(Program(None, sizes, 0, 0), step + 5, step, False, config)
+        sizes = Sizes._make([1] * len(Sizes._fields))
+        sizes = sizes._replace(seqlen=length, window_left=side, window_right=side)
+        low, high = band_interval(Program(None, None, sizes, 0, 0), step + 5, step, False, config)
         tl.store(numbers, low)
         tl.store(numbers + 1, high)
 
     numbers = torch.tensor([50_000, 49_999, 49_000], dtype=torch.int32)
     with interpreted():
-        interval[(1,)](numbers, Config(*[0] * len(dataclasses.fields(Config))))
+        interval[(1,)](numbers, Config(*[0] * len(Config._fields)))
     assert numbers[:2].tolist() == [0, 49_999]
 
 

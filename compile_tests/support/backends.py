@@ -57,11 +57,14 @@ def interpreted_with_small_tiles():
         yield
 
 
+@contextlib.contextmanager
 def many_splits():
     """So that short inputs also split their global rows, and could show a race in the merge."""
+    from compile_tests.support.plans import own_plans
     from lfattn.kernels.triton import launch
 
-    return mock.patch.object(launch, "KEYS_PER_SPLIT", 40)
+    with own_plans(), mock.patch.object(launch, "KEYS_PER_SPLIT", 40):
+        yield
 
 
 _INTERPRETED = Subject(

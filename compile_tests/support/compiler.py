@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from compile_tests.support.plans import own_plans
 from lfattn.backends import triton as backend
 from lfattn.kernels.triton import launch
 from lfattn.selftest import Case, Sample
@@ -71,6 +72,7 @@ def compile_only(arch):
         kernels[kernel.fn.__name__].append(run(kernel, *args, grid=grid, warmup=True, **options))
 
     with (
+        own_plans(),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_),
         mock.patch.object(launch, "architecture", lambda device: arch),

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from compile_tests.support.plans import own_plans
 from lfattn.backends import triton as backend
 
 Builder = interpreter.InterpreterBuilder
@@ -107,6 +108,7 @@ def interpreted():
     # Outside debug mode, the overflow checks are computed and then thrown away.
     quick = dataclasses.replace(builder.options, sanitize_overflow=False)
     patches = [
+        own_plans(),
         mock.patch.object(builder, "options", quick),
         mock.patch.object(backend, "check_device", lambda device, dtype: None),
         mock.patch.object(JITFunction, "run", run),

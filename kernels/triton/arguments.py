@@ -1,26 +1,22 @@
 """The kernels' arguments, and how a program finds its work in them.
 
-No field may be named `values` or `type`: Triton's tuples have attributes of those names.
+Each kernel takes (pointers, problem, config), and only the first changes between equal calls. No
+field may be named `values` or `type`: Triton's tuples have attributes of those names.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """All that is fixed when a kernel is compiled."""
+class Config(NamedTuple):
+    """All that is fixed when a kernel is compiled. Triton's JIT hooks write it out as JSON."""
 
     head_dim: int
     head_dim_v: int
     padded_head_dim: int  # rounded up to powers of two
     padded_head_dim_v: int
-    tile_m: int
-    tile_n: int
-    tile_global: int  # global tokens in one step
     precision: str
     is_causal: bool
     is_dilated: bool
@@ -29,25 +25,52 @@ class Config:
     has_globals: bool
     has_global_qkv: bool  # global rows have their own query, key and value
     has_documents: bool
-    has_bias: bool
     has_softcap: bool
     has_dropout: bool
     scale_in_exp: bool  # the scale is positive and nothing follows it, so it can ride in the exp
+    tile_m: int
+    tile_n: int
+    tile_global: int
+    partial_dim: int  # numbers that a split leaves for each row
 
 
-class View(NamedTuple):
-    """A (B, H, N, D) tensor whose last stride is 1."""
+class Tensors(NamedTuple):
+    """A pointer for each tensor, or its `Strides`. None for those that a launch goes without."""
 
-    pointer: Any
-    batch_stride: Any
-    head_stride: Any
-    token_stride: Any
+    # (B, H, N, D), with a last stride of 1
+    query: Any = None
+    key: Any = None
+    value: Any = None
+    global_query: Any = None
+    global_key: Any = None
+    global_value: Any = None
+    out: Any = None
+    grad_out: Any = None
+    grad_query: Any = None
+    grad_key: Any = None
+    grad_value: Any = None
+    grad_global_query: Any = None
+    grad_global_key: Any = None
+    grad_global_value: Any = None
+    # Contiguous, so they have no `Strides`
+    lse: Any = None
+    grad_lse: Any = None
+    bias: Any = None
+    seed: Any = None
+    tables: Any = None  # of `tables`
+    partials: Any = None  # of `split`
+    statistics: Any = None  # of `backward_query`
+    bias_bins: Any = None  # of `bias_gradient`
 
 
-class Views(NamedTuple):
-    query: Any
-    key: Any
-    value: Any
+STRIDED = Tensors._fields[: Tensors._fields.index("lse")]
+
+
+class Strides(NamedTuple):
+    batch: Any
+    head: Any
+    token: Any
+    column: Any
 
 
 class Sizes(NamedTuple):
@@ -58,25 +81,32 @@ class Sizes(NamedTuple):
     window_right: Any
     block: Any
     bias_reach: Any
-    num_tiles: Any  # programs for the band, for each head
-    max_splits: Any  # programs for the global tokens, for each head
     threshold_high: Any  # dropout's threshold, in two halves
     threshold_low: Any
     first_example: Any
     first_head: Any
+    max_splits: Any  # programs for the global tokens, for each head
+    num_tiles: Any  # programs for the band, for each head
 
 
 class Problem(NamedTuple):
-    qkv: Any
-    global_qkv: Any
-    sizes: Any
-    dilation: Any  # a tuple: one for all heads, or one for each
-    tables: Any
-    bias: Any
-    seed: Any
+    strides: Tensors
+    sizes: Sizes  # disguised, as is `dilation`
+    dilation: tuple[Any, ...]  # one for all heads, or one for each
+    heads_per_program: Any  # Triton makes a constant of 1, which removes the loops over it
     scale: Any
     softcap: Any
     dropout_scale: Any
+
+
+class Program(NamedTuple):
+    """Where a program works."""
+
+    pointers: Any
+    problem: Any
+    sizes: Any
+    batch: Any  # int64
+    head: Any  # a query head
 
 
 def disguised(x: int) -> int:
@@ -100,13 +130,24 @@ def _plain_sizes(n):
         undisguised(n.window_right),
         undisguised(n.block),
         undisguised(n.bias_reach),
-        undisguised(n.num_tiles),
-        undisguised(n.max_splits),
         undisguised(n.threshold_high),
         undisguised(n.threshold_low),
         undisguised(n.first_example),
         undisguised(n.first_head),
+        undisguised(n.max_splits),
+        undisguised(n.num_tiles),
     )
+
+
+@triton.jit
+def locate(problem):
+    """(sizes, batch, first head, index). A head's splits come just before its band's tiles in
+    `index`, so that both find its keys in the L2 cache."""
+    n = _plain_sizes(problem.sizes)
+    per_head = n.max_splits + n.num_tiles
+    batch_head = tl.program_id(0) // per_head * problem.heads_per_program
+    batch = (batch_head // n.num_heads).to(tl.int64)
+    return n, batch, batch_head % n.num_heads, tl.program_id(0) % per_head
 
 
 @triton.jit
@@ -119,23 +160,3 @@ def dilation_of(program, config: tl.constexpr):
             dilation = tl.where(program.head == head, by_head[head], dilation)
         dilation = undisguised(dilation)
     return dilation
-
-
-class Program(NamedTuple):
-    """Where a program works."""
-
-    problem: Any
-    sizes: Any
-    batch: Any  # int64
-    head: Any  # a query head
-
-
-@triton.jit
-def locate(sizes):
-    """The plain sizes, this program's (example, head) pair, and its index there."""
-    n = _plain_sizes(sizes)
-    return (
-        n,
-        tl.program_id(0) // (n.max_splits + n.num_tiles),
-        tl.program_id(0) % (n.max_splits + n.num_tiles),
-    )

@@ -19,18 +19,17 @@ from lfattn.kernels.triton.mainloop import (
     loop_over_globals,
     loop_over_split,
 )
-from lfattn.kernels.triton.memory import head_of, load_tile, store_tile
+from lfattn.kernels.triton.memory import (
+    gradient_heads,
+    head_of,
+    input_heads,
+    load_qk,
+    load_v,
+    store_tile,
+)
 from lfattn.kernels.triton.scores import dropout_keys, gradients, product
 from lfattn.kernels.triton.split import count_splits, is_last, split_of, store_partial, sum_partials
 from lfattn.kernels.triton.tables import is_global
-
-
-class Upstream(NamedTuple):
-    """What the first launch and the caller know about the queries."""
-
-    grad_out: Any
-    statistics: Any
-    heads_per_program: Any
 
 
 class Keys(NamedTuple):
@@ -42,32 +41,30 @@ class Keys(NamedTuple):
 class Queries(NamedTuple):
     """One head's, in memory."""
 
-    queries: Any
-    grad_outs: Any
+    query: Any
+    grad_out: Any
     lse: Any
     delta: Any
     dropout_keys: Any
 
 
 @triton.jit
-def _prologue(program, qkv, rows, config: tl.constexpr):
-    """The program's keys, and zeros for their gradients."""
-    key_head, position = program.head // program.sizes.group_size, rows.position
-    source = head_of(qkv.key, program.batch, key_head)
-    key = load_tile(source, position, rows.valid, config.head_dim, config.padded_head_dim)
-    source = head_of(qkv.value, program.batch, key_head)
-    value = load_tile(source, position, rows.valid, config.head_dim_v, config.padded_head_dim_v)
+def _prologue(program, rows, for_global_rows: tl.constexpr, config: tl.constexpr):
+    """The program's keys, and zeros for (acc_dk, acc_dv)."""
+    heads = input_heads(program, for_global_rows)
+    key, value = load_qk(heads.key, rows, config), load_v(heads.value, rows, config)
     zeros = tl.zeros(key.shape, tl.float32), tl.zeros(value.shape, tl.float32)
-    return Keys(position, key, value), zeros
+    return Keys(rows.position, key, value), zeros
 
 
 @triton.jit
-def _queries(program, qkv, upstream, lse: tl.constexpr, config: tl.constexpr):
+def _queries(program, for_global_rows: tl.constexpr, config: tl.constexpr):
+    p, s = program.pointers, program.problem.strides
     return Queries(
-        head_of(qkv.query, program.batch, program.head),
-        head_of(upstream.grad_out, program.batch, program.head),
-        statistic(program, upstream.statistics, lse),
-        statistic(program, upstream.statistics, DELTA),
+        input_heads(program, for_global_rows).query,
+        head_of(p.grad_out, s.grad_out, program.batch, program.head),
+        statistic(program, GLOBAL_LSE if for_global_rows else ORDINARY_LSE),
+        statistic(program, DELTA),
         dropout_keys(program, config),
     )
 
@@ -75,147 +72,89 @@ def _queries(program, qkv, upstream, lse: tl.constexpr, config: tl.constexpr):
 @triton.jit
 def _step(state, context, program, tile, config: tl.constexpr):
     acc_dk, acc_dv = state
-    keys, head = context
+    keys, queries = context
     i, j = tile.position[None, :], keys.position[:, None]
-    query = load_tile(
-        head.queries, tile.position, tile.valid, config.head_dim, config.padded_head_dim
-    )
-    grad_out = load_tile(
-        head.grad_outs, tile.position, tile.valid, config.head_dim_v, config.padded_head_dim_v
-    )
-    lse, delta = tl.load(head.lse + tile.position), tl.load(head.delta + tile.position)
+    query, grad_out = load_qk(queries.query, tile, config), load_v(queries.grad_out, tile, config)
+    lse = tl.load(queries.lse + tile.position)[None, :]
+    delta = tl.load(queries.delta + tile.position)[None, :]
     dots = product(keys.key, tl.trans(query), None, config)  # (tile_m, tile_n)
     grad_weights = product(keys.value, tl.trans(grad_out), None, config)
     weights, _, grad_dots = gradients(
-        program,
-        dots,
-        grad_weights,
-        i,
-        j,
-        tile,
-        lse[None, :],
-        delta[None, :],
-        head.dropout_keys,
-        config,
+        program, dots, grad_weights, i, j, tile, lse, delta, queries.dropout_keys, config
     )
     acc_dv = product(weights, grad_out, acc_dv, config)
     return product(grad_dots, query, acc_dk, config), acc_dv
 
 
 @triton.jit
-def _from_global_rows(state, program, qkv, keys, rows, upstream, config: tl.constexpr):
-    for member in tl.range(upstream.heads_per_program, disable_licm=True):
-        member_program = Program(
-            program.problem, program.sizes, program.batch, program.head + member
-        )
-        head = _queries(member_program, qkv, upstream, GLOBAL_LSE, config)
-        state = loop_over_globals(
-            _step, state, (keys, head), member_program, rows, None, True, config
-        )
+def _from_global_rows(state, program, keys, rows, config: tl.constexpr):
+    pointers, problem = program.pointers, program.problem
+    for member in tl.range(problem.heads_per_program, disable_licm=True):
+        here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
+        context = keys, _queries(here, True, config)
+        state = loop_over_globals(_step, state, context, here, rows, None, True, config)
     return state
 
 
 @triton.jit
-def _epilogue(program, state, rows, wanted, grads, heads_per_program, config: tl.constexpr):
-    batch, head, valid = program.batch, program.head // heads_per_program, rows.valid[:, None]
-    tile = tl.where(valid, state[0] * program.problem.scale, 0.0)
-    store_tile(head_of(grads[0], batch, head), rows.position, wanted, tile, config.head_dim)
-    tile = tl.where(valid, state[1], 0.0)
-    store_tile(head_of(grads[1], batch, head), rows.position, wanted, tile, config.head_dim_v)
+def _epilogue(program, state, rows, wanted, for_global_rows: tl.constexpr, config: tl.constexpr):
+    acc_dk, acc_dv = state
+    heads = gradient_heads(program, for_global_rows)
+    store_tile(heads.key, rows, wanted, acc_dk * program.problem.scale, config.head_dim)
+    store_tile(heads.value, rows, wanted, acc_dv, config.head_dim_v)
 
 
 @triton.jit
-def _split_program(program, batch_head, slot, upstream, grads, partials, config: tl.constexpr):
-    qkv = program.problem.qkv
-    count, num_splits, num_items = count_splits(program, config)
-    for index in tl.range(slot, num_items, program.sizes.max_splits, disable_licm=True):
-        split = split_of(program, batch_head, slot, index, num_splits)
+def _split_program(program, slot, config: tl.constexpr):
+    pointers, problem = program.pointers, program.problem
+    dim: tl.constexpr = config.padded_head_dim
+    count, num_splits, all_splits = count_splits(program, config)
+    for index in tl.range(slot, all_splits, program.sizes.max_splits, disable_licm=True):
+        split = split_of(program, slot, index, num_splits)
         rows = global_rows(program, split.tile, count, config)
-        keys, state = _prologue(program, qkv, rows, config)
-        for member in tl.range(upstream.heads_per_program, disable_licm=True):
-            member_program = Program(
-                program.problem, program.sizes, program.batch, program.head + member
-            )
-            head = _queries(member_program, qkv, upstream, ORDINARY_LSE, config)
-            state = loop_over_split(
-                _step, state, (keys, head), member_program, rows, split, True, config
-            )
+        keys, state = _prologue(program, rows, False, config)
+        for member in tl.range(problem.heads_per_program, disable_licm=True):
+            here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
+            context = keys, _queries(here, False, config)
+            state = loop_over_split(_step, state, context, here, rows, split, True, config)
         if not config.has_global_qkv:
             if split.number == 0:
-                state = _from_global_rows(state, program, qkv, keys, rows, upstream, config)
-        store_partial(partials[0], split, rows, state[0])
-        store_partial(partials[1], split, rows, state[1])
-        if is_last(split):
-            acc_dk = sum_partials(partials[0], split, rows, config.padded_head_dim)
-            acc_dv = sum_partials(partials[1], split, rows, config.padded_head_dim_v)
-            _epilogue(
-                program,
-                (acc_dk, acc_dv),
-                rows,
-                rows.in_bounds,
-                grads,
-                upstream.heads_per_program,
-                config,
-            )
+                state = _from_global_rows(state, program, keys, rows, config)
+        store_partial(program, split, rows, 0, state[0], config)
+        store_partial(program, split, rows, dim, state[1], config)
+        if is_last(split, config):
+            acc_dk = sum_partials(program, split, rows, 0, dim, config)
+            acc_dv = sum_partials(program, split, rows, dim, config.padded_head_dim_v, config)
+            _epilogue(program, (acc_dk, acc_dv), rows, rows.in_bounds, False, config)
 
 
 @triton.jit
-def _band_program(program, tile, upstream, grads, global_grads, config: tl.constexpr):
-    qkv = program.problem.qkv
+def _band_program(program, tile, config: tl.constexpr):
+    pointers, problem = program.pointers, program.problem
     dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
         rows = band_rows(program, tile, dilation, config)
-        keys, state = _prologue(program, qkv, rows, config)
+        keys, state = _prologue(program, rows, False, config)
         if config.has_globals and not config.has_global_qkv:
-            state = _from_global_rows(state, program, qkv, keys, rows, upstream, config)
-        for member in tl.range(upstream.heads_per_program, disable_licm=True):
-            member_program = Program(
-                program.problem, program.sizes, program.batch, program.head + member
-            )
-            head = _queries(member_program, qkv, upstream, ORDINARY_LSE, config)
-            state = loop_over_band(
-                _step, state, (keys, head), member_program, rows, dilation, True, config
-            )
+            state = _from_global_rows(state, program, keys, rows, config)
+        for member in tl.range(problem.heads_per_program, disable_licm=True):
+            here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
+            context = keys, _queries(here, False, config)
+            state = loop_over_band(_step, state, context, here, rows, dilation, True, config)
         wanted = rows.in_bounds & ~is_global(program, rows.position, config)
-        _epilogue(program, state, rows, wanted, grads, upstream.heads_per_program, config)
+        _epilogue(program, state, rows, wanted, False, config)
 
         if config.has_global_qkv:
-            keys, state = _prologue(program, program.problem.global_qkv, rows, config)
-            state = _from_global_rows(
-                state, program, program.problem.global_qkv, keys, rows, upstream, config
-            )
-            _epilogue(
-                program,
-                state,
-                rows,
-                rows.in_bounds,
-                global_grads,
-                upstream.heads_per_program,
-                config,
-            )
+            keys, state = _prologue(program, rows, True, config)
+            state = _from_global_rows(state, program, keys, rows, config)
+            _epilogue(program, state, rows, rows.in_bounds, True, config)
 
 
-# Triton specialises a `heads_per_program` of 1, which removes the loops over it.
 @triton.jit
-def key_kernel(
-    problem,
-    grad_out,
-    statistics,
-    heads_per_program,
-    grads,
-    global_grads,
-    partials,
-    config: tl.constexpr,
-):
-    n, batch_head, index = locate(problem.sizes)
-    program = Program(
-        problem,
-        n,
-        (batch_head * heads_per_program // n.num_heads).to(tl.int64),
-        batch_head * heads_per_program % n.num_heads,
-    )
-    upstream = Upstream(grad_out, statistics, heads_per_program)
-    if index >= n.max_splits:
-        _band_program(program, index - n.max_splits, upstream, grads, global_grads, config)
+def key_kernel(pointers, problem, config: tl.constexpr):
+    sizes, batch, head, index = locate(problem)
+    program = Program(pointers, problem, sizes, batch, head)
+    if index >= sizes.max_splits:
+        _band_program(program, index - sizes.max_splits, config)
     elif config.has_globals:
-        _split_program(program, batch_head, index, upstream, grads, partials, config)
+        _split_program(program, index, config)

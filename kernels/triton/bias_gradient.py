@@ -14,13 +14,10 @@ from lfattn.kernels.triton.scores import bias_column
 BINS = tl.constexpr(33)  # the last counts infinities and NaNs
 
 
-def empty_bins(bias: Tensor) -> Tensor:
-    return bias.new_zeros(*bias.shape, BINS.value, dtype=torch.int64)
-
-
-def summed(bins: Tensor) -> Tensor:
+def summed(bins: Tensor, dtype: torch.dtype) -> Tensor:
     exponents = torch.arange(-150, 106, 8, dtype=torch.float64, device=bins.device)
-    return (bins[..., :-1] * exponents.exp2()).sum(2).masked_fill_(bins[..., -1] != 0, torch.nan)
+    sums = (bins[..., :-1] * exponents.exp2()).sum(2)
+    return sums.masked_fill_(bins[..., -1] != 0, torch.nan).to(dtype)
 
 
 @triton.jit
@@ -35,25 +32,25 @@ def add_exactly(bins, value):
 
 
 @triton.jit
-def _add(program, bins, offset, value):
+def _add(program, offset, value):
     column = program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1) + bias_column(
         program, offset
     )
-    add_exactly(bins + column * BINS, value)
+    add_exactly(program.pointers.bias_bins + column * BINS, value)
 
 
 @triton.jit
-def add_tile(program, bins, grads, i, j, dilation):
+def add_tile(program, grads, i, j, dilation):
     """`grads` is (queries, keys). A `dilation` says that both are evenly spaced by it."""
     reach = program.sizes.bias_reach
     offset = j - i
     # Far pairs all fall into the table's two ends.
     behind, ahead = offset <= -reach, (offset >= reach) & (offset > -reach)
-    _add(program, bins, -reach, tl.sum(tl.where(behind, grads, 0.0)))
-    _add(program, bins, reach, tl.sum(tl.where(ahead, grads, 0.0)))
+    _add(program, -reach, tl.sum(tl.where(behind, grads, 0.0)))
+    _add(program, reach, tl.sum(tl.where(ahead, grads, 0.0)))
     near = tl.where(behind | ahead, 0.0, grads)
     if dilation is None:
-        _add(program, bins, offset, near)
+        _add(program, offset, near)
     else:
         # Rolling row r left by r lines the diagonals up as columns: one atomic for each.
         rows: tl.constexpr = grads.shape[0]
@@ -63,4 +60,4 @@ def add_tile(program, bins, grads, i, j, dilation):
         corner = tl.min(j) - tl.min(i)
         for turn in tl.static_range((rows + 2 * columns - 2) // columns):
             sums = tl.sum(tl.where((row + column[None, :]) // columns == turn, rolled, 0.0), 0)
-            _add(program, bins, corner + (column - turn * columns) * dilation, sums)
+            _add(program, corner + (column - turn * columns) * dilation, sums)

@@ -1,22 +1,36 @@
-"""The host's side of a launch: what to compile, the arguments that all kernels share, the grid."""
+"""The attention kernels' launches: what to compile, the constant arguments, and the grid."""
 
 import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lfattn.band import tile_count
-from lfattn.call import QKV, Call
-from lfattn.kernels.triton.arguments import Config, Problem, Sizes, View, Views, disguised
-from lfattn.kernels.triton.tables import build_tables
+from lfattn.call import Call
+from lfattn.kernels.triton.arguments import (
+    STRIDED,
+    Config,
+    Problem,
+    Sizes,
+    Strides,
+    Tensors,
+    disguised,
+)
+from lfattn.kernels.triton.backward_key import key_kernel
+from lfattn.kernels.triton.backward_query import query_kernel
+from lfattn.kernels.triton.direct import Launch
+from lfattn.kernels.triton.forward import forward_kernel
+from lfattn.kernels.triton.plan import Planner
 from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for
-from lfattn.layout import readable
 
 KEYS_PER_SPLIT = 512  # so that a split takes about as long as a tile of the band
 MAX_SPLITS = 128
 
-_config = functools.cache(Config)
+KERNELS: dict[Kernel, Any] = {
+    "forward": forward_kernel,
+    "backward_query": query_kernel,
+    "backward_key": key_kernel,
+}
 
 
 @functools.cache
@@ -29,119 +43,116 @@ def architecture(device: torch.device) -> int | str:
     return int(10 * properties.major + properties.minor)
 
 
-def view(x: Tensor) -> View:
-    x = readable(x)
-    return View(x, *x.stride()[:3])
+def max_splits(call: Call) -> int:
+    if call.masks.global_attention_mask is None:
+        return 0
+    return min(-(-call.qkv.query.shape[2] // KEYS_PER_SPLIT), MAX_SPLITS)
 
 
-def views(qkv: QKV) -> Views:
-    return Views(*map(view, qkv))
+def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> None:
+    """`kernels` gives each one's `heads_per_program`. The planner has all tensors but partials."""
+    query, pattern, dropout = call.qkv.query, call.pattern, call.dropout
+    batch, num_heads, seqlen, head_dim = query.shape
+    head_dim_v, splits = call.qkv.value.shape[3], max_splits(call)
+    arch = architecture(query.device)
+    found = map(planner.strides.get, STRIDED)
+    strides = Tensors(*[x and Strides._make(x) for x in found])
+    features, sizes = _features(call, arch), [disguised(x) for x in _sizes(call, splits)]
+    dilation = tuple(map(disguised, pattern.dilation))
+    scales = float(call.score_scale), float(call.softcap or 0), dropout.gain if dropout else 1.0
 
-
-class Launcher:
-    """Builds the token tables once, for the kernels of one forward or backward."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        query = call.qkv.query
-        self.batch, self.heads, self.seqlen, self.head_dim = query.shape
-        self.head_dim_v = call.qkv.value.shape[3]
-        self.arch = architecture(query.device)
-        self.has_globals = call.masks.global_attention_mask is not None
-        self.has_global_qkv = self.has_globals and call.global_qkv is not None
-        wanted = min(-(-self.seqlen // KEYS_PER_SPLIT), MAX_SPLITS)
-        self.max_splits = wanted if self.has_globals else 0
-        self._tables = build_tables(call.masks, self.heads * self.max_splits)
-        self._qkv = views(call.qkv)
-        self._global_qkv = (
-            views(call.global_qkv) if call.global_qkv and self.has_global_qkv else None
-        )
-        self._bias = None if call.bias is None else call.bias.resolve_neg().contiguous()
-
-    def tiles(self, kernel: Kernel) -> Tiles:
-        element_size = self.call.qkv.query.element_size()
-        return tiles_for(kernel, self.arch, element_size, max(self.head_dim, self.head_dim_v))
-
-    def partials(self, chosen: Tiles, heads: int, head_dim: int | None) -> Tensor | None:
-        """A slot for each program of `split`: rows of this size, or for None one number each."""
-        if not self.has_globals:
-            return None
-        slots = self.batch * heads * self.max_splits
-        dim = 1 if head_dim is None else _padded(head_dim)
-        return self.call.qkv.query.new_empty(slots, chosen.tile_m, dim, dtype=torch.float32)
-
-    def run(self, kernel: Any, chosen: Tiles, heads: int, *arguments: Any) -> None:
-        """A head's splits come just before its band, so both find its keys in the L2 cache."""
-        call, pattern, dropout = self.call, self.call.pattern, self.call.dropout
-        band = max(tile_count(self.seqlen, d, chosen.tile_m) for d in set(pattern.dilation))
-        threshold = dropout.threshold % 2**32 if dropout else 0
-        sizes = (
-            self.seqlen,
-            self.heads,
-            self.heads // call.qkv.key.shape[1],
-            pattern.left,
-            pattern.right,
-            pattern.block,
-            0 if self._bias is None else self._bias.shape[1] // 2,
-            band,
-            self.max_splits,
-            *divmod(threshold, 2**16),
-            *((dropout.first_example, dropout.first_head) if dropout else (0, 0)),
-        )
+    partials = 0
+    for kernel, heads_per_program in kernels.items():
+        tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v))
+        config, options = _compiled_for(kernel, tiles, **features)
+        num_tiles = max([tile_count(seqlen, d, tiles.tile_m) for d in set(pattern.dilation)])
         problem = Problem(
-            self._qkv,
-            self._global_qkv,
-            Sizes._make(map(disguised, sizes)),
-            tuple(map(disguised, pattern.dilation)),
-            self._tables,
-            self._bias,
-            dropout.seed if dropout else None,
-            float(call.score_scale),
-            float(call.softcap or 0),
-            dropout.gain if dropout else 1.0,
+            strides,
+            Sizes._make([*sizes, disguised(num_tiles)]),
+            dilation,
+            heads_per_program,
+            *scales,
         )
-        kernel[(self.batch * heads * (self.max_splits + band),)](
-            problem,
-            *arguments,
-            self._config(chosen),
-            num_warps=chosen.num_warps,
-            num_stages=chosen.num_stages,
-            enable_fp_fusion=True,
-            **({"maxnreg": chosen.max_registers} if chosen.max_registers else {}),
-        )
+        batch_heads = batch * num_heads // heads_per_program
+        programs = batch_heads * (splits + num_tiles)
+        launch = Launch(KERNELS[kernel], programs, Tensors, (problem, config), options)
+        planner.launches.append(launch)
+        partials = max(partials, batch_heads * splits * tiles.tile_m * config.partial_dim)
+    if splits:
+        planner.scratch("partials", partials)
 
-    def _config(self, chosen: Tiles) -> Config:
-        call = self.call
-        return _config(
-            self.head_dim,
-            self.head_dim_v,
-            _padded(self.head_dim),
-            _padded(self.head_dim_v),
-            chosen.tile_m,
-            chosen.tile_n,
-            chosen.tile_global,
-            self._precision(),
-            call.pattern.causal,
-            max(call.pattern.dilation) > 1,
-            call.pattern.block > 1,
-            self._tables is not None,  # one variant serves with and without an attention mask
-            self.has_globals,
-            self.has_global_qkv,
-            call.masks.segment_ids is not None,
-            call.bias is not None,
-            call.softcap is not None,
-            call.dropout is not None,
-            call.bias is None and call.softcap is None and call.score_scale > 1e-30,
-        )
 
-    def _precision(self) -> str:
-        if self.call.qkv.query.dtype != torch.float32:
-            return "ieee"
-        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if isinstance(self.arch, str):
-            return "tf32" if allowed and self.arch == "gfx942" else "ieee"
-        # Three TF32 products are about as exact as float32, and still use the tensor cores.
-        return "tf32" if allowed else "tf32x3"
+def _sizes(call: Call, splits: int) -> tuple[int, ...]:
+    """The `Sizes` that all kernels share, which is all but the last."""
+    _, num_heads, seqlen, _ = call.qkv.query.shape
+    pattern, dropout = call.pattern, call.dropout
+    threshold = dropout.threshold % 2**32 if dropout else 0
+    return Sizes(
+        seqlen=seqlen,
+        num_heads=num_heads,
+        group_size=num_heads // call.qkv.key.shape[1],
+        window_left=pattern.left,
+        window_right=pattern.right,
+        block=pattern.block,
+        bias_reach=0 if call.bias is None else call.bias.shape[1] // 2,
+        threshold_high=threshold >> 16,
+        threshold_low=threshold & 0xFFFF,
+        first_example=dropout.first_example if dropout else 0,
+        first_head=dropout.first_head if dropout else 0,
+        max_splits=splits,
+        num_tiles=None,
+    )[:-1]
+
+
+def _features(call: Call, arch: int | str) -> dict[str, Any]:
+    """The fields of `Config` that all kernels share."""
+    pattern, (real, chosen, segment_ids) = call.pattern, call.masks
+    return {
+        "head_dim": call.qkv.query.shape[3],
+        "head_dim_v": call.qkv.value.shape[3],
+        "precision": _precision(call.qkv.query.dtype, arch),
+        "is_causal": pattern.causal,
+        "is_dilated": max(pattern.dilation) > 1,
+        "has_blocks": pattern.block > 1,
+        # One variant serves with and without an attention mask.
+        "has_padding": not (real is None and chosen is None and segment_ids is None),
+        "has_globals": chosen is not None,
+        "has_global_qkv": chosen is not None and call.global_qkv is not None,
+        "has_documents": segment_ids is not None,
+        "has_softcap": call.softcap is not None,
+        "has_dropout": call.dropout is not None,
+        "scale_in_exp": call.bias is None and call.softcap is None and call.score_scale > 1e-30,
+    }
+
+
+@functools.lru_cache(1024)
+def _compiled_for(kernel: Kernel, tiles: Tiles, **features: Any) -> tuple[Config, dict[str, Any]]:
+    """The kernel's `Config`, and Triton's options."""
+    dim, dim_v = _padded(features["head_dim"]), _padded(features["head_dim_v"])
+    partial_dims = {"forward": dim_v + 2, "backward_query": dim, "backward_key": dim + dim_v}
+    config = Config(
+        **features,
+        padded_head_dim=dim,
+        padded_head_dim_v=dim_v,
+        tile_m=tiles.tile_m,
+        tile_n=tiles.tile_n,
+        tile_global=tiles.tile_global,
+        partial_dim=partial_dims[kernel],
+    )
+    options = {"num_warps": tiles.num_warps, "num_stages": tiles.num_stages}
+    if tiles.max_registers:
+        options["maxnreg"] = tiles.max_registers
+    return config, options | {"enable_fp_fusion": True}
+
+
+def _precision(dtype: torch.dtype, arch: int | str) -> str:
+    if dtype != torch.float32:
+        return "ieee"
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if isinstance(arch, str):
+        return "tf32" if allowed and arch == "gfx942" else "ieee"
+    # Three TF32 products are about as exact as float32, and still use the tensor cores.
+    return "tf32" if allowed else "tf32x3"
 
 
 def _padded(head_dim: int) -> int:

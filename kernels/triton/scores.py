@@ -50,8 +50,8 @@ def score(program, dots, i, j, tile, config: tl.constexpr):
         scores, slope = bent * (problem.softcap * LOG2_E), 1 - bent * bent
     else:
         scores = dots * (problem.scale * LOG2_E)
-    if config.has_bias:
-        row = problem.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
+    if program.pointers.bias is not None:
+        row = program.pointers.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
         scores += tl.load(row + bias_column(program, j - i)).to(tl.float32) * LOG2_E
     return apply_mask(scores, tile), factor, slope
 
@@ -73,7 +73,7 @@ def dropout_keys(program, config: tl.constexpr):
     """With `kept`, the function of `lfattn.dropout`."""
     row_key, column_key = 0, 0
     if config.has_dropout:
-        seed, n = tl.load(program.problem.seed), program.sizes
+        seed, n = tl.load(program.pointers.seed), program.sizes
         row_key = _mix(_mix(seed.to(tl.uint32)) ^ (program.batch + n.first_example).to(tl.uint32))
         row_key = _mix(row_key ^ (program.head + n.first_head).to(tl.uint32))
         column_key = _mix(row_key ^ (seed >> 32).to(tl.uint32))

@@ -32,32 +32,30 @@ def count_splits(program, config: tl.constexpr):
 
 
 @triton.jit
-def split_of(program, batch_head, slot, index, num_splits):
-    """`batch_head` numbers the (example, head) pairs of the launch."""
-    first = slot - index % num_splits
-    counter = table(program, COUNTERS) + program.head * program.sizes.max_splits + first
-    first_slot = batch_head.to(tl.int64) * program.sizes.max_splits + first
+def split_of(program, slot, index, num_splits):
+    """The head's `index`-th split, which falls to its `slot`-th program."""
+    n, first = program.sizes, slot - index % num_splits
+    counter = table(program, COUNTERS) + program.head * n.max_splits + first
+    earlier_heads = tl.program_id(0) // (n.max_splits + n.num_tiles)
+    first_slot = earlier_heads.to(tl.int64) * n.max_splits + first
     return Split(index // num_splits, index % num_splits, num_splits, first_slot, counter)
 
 
 @triton.jit
-def _slot(partials, slot, tile_m: tl.constexpr, dim: tl.constexpr):
-    return (
-        partials
-        + slot * (tile_m * dim)
-        + tl.arange(0, tile_m)[:, None] * dim
-        + tl.arange(0, dim)[None, :]
-    )
+def _partial(program, slot, start: tl.constexpr, dim: tl.constexpr, config: tl.constexpr):
+    """A slot holds tiles one after another. `start` is the sum of the earlier ones' `dim`."""
+    first = program.pointers.partials + (slot * config.partial_dim + start) * config.tile_m
+    return first + tl.arange(0, config.tile_m)[:, None] * dim + tl.arange(0, dim)[None, :]
 
 
 @triton.jit
-def store_partial(partials, split, rows, tile):
-    addresses = _slot(partials, split.first_slot + split.number, tile.shape[0], tile.shape[1])
+def store_partial(program, split, rows, start: tl.constexpr, tile, config: tl.constexpr):
+    addresses = _partial(program, split.first_slot + split.number, start, tile.shape[1], config)
     tl.store(addresses, tile, rows.in_bounds[:, None])
 
 
 @triton.jit
-def is_last(split):
+def is_last(split, config: tl.constexpr):
     """Call after `store_partial`. True for one split of a tile, which then sees them all."""
     tl.debug_barrier()
     last = tl.atomic_add(split.counter, 1, sem="acq_rel") == split.num_splits - 1
@@ -68,14 +66,16 @@ def is_last(split):
 
 
 @triton.jit
-def load_partial(partials, split, number, rows, dim: tl.constexpr):
-    addresses = _slot(partials, split.first_slot + number, rows.in_bounds.shape[0], dim)
+def load_partial(program, slot, rows, start: tl.constexpr, dim: tl.constexpr, config: tl.constexpr):
+    addresses = _partial(program, slot, start, dim, config)
     return tl.load(addresses, rows.in_bounds[:, None], 0.0, volatile=True)
 
 
 @triton.jit
-def sum_partials(partials, split, rows, dim: tl.constexpr):
-    result = zero_tile(rows.in_bounds.shape[0], dim)
+def sum_partials(
+    program, split, rows, start: tl.constexpr, dim: tl.constexpr, config: tl.constexpr
+):
+    acc = zero_tile(config.tile_m, dim)
     for number in range(split.num_splits):
-        result += load_partial(partials, split, number, rows, dim)
-    return result
+        acc += load_partial(program, split.first_slot + number, rows, start, dim, config)
+    return acc

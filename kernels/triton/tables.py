@@ -3,13 +3,16 @@
 Each example has five int32 tables of N + 1 entries, then the counters of `split`.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lfattn.call import Masks
 from lfattn.kernels.triton.arguments import disguised, undisguised
+from lfattn.kernels.triton.direct import Launch
+from lfattn.kernels.triton.plan import Planner
 
 REALS = tl.constexpr(0)  # [i]: how many real tokens lie before position i
 GLOBALS = tl.constexpr(1)  # [i]: how many global tokens lie before position i
@@ -21,6 +24,15 @@ COUNTERS = tl.constexpr(5)
 SCAN = 4096  # tokens in one step
 
 
+class TableTensors(NamedTuple):
+    """Pointers, or for the masks their (disguised batch stride, token stride)."""
+
+    attention_mask: Any = None
+    global_attention_mask: Any = None
+    segment_ids: Any = None
+    tables: Any = None
+
+
 @triton.jit
 def _example(tables, batch, seqlen, counters):
     return tables + batch * (COUNTERS * (seqlen.to(tl.int64) + 1) + counters)
@@ -29,7 +41,7 @@ def _example(tables, batch, seqlen, counters):
 @triton.jit
 def table(program, which: tl.constexpr):
     n = program.sizes
-    example = _example(program.problem.tables, program.batch, n.seqlen, n.num_heads * n.max_splits)
+    example = _example(program.pointers.tables, program.batch, n.seqlen, n.num_heads * n.max_splits)
     return example + which * (n.seqlen.to(tl.int64) + 1)
 
 
@@ -69,18 +81,15 @@ def document_of(program, position, config: tl.constexpr):
 
 
 @triton.jit
-def _read(mask, batch, position, wanted):
-    pointer, batch_stride, token_stride = mask
-    offset = batch * undisguised(batch_stride) + position.to(tl.int64) * token_stride
+def _read(pointer, strides, batch, position, wanted):
+    offset = batch * undisguised(strides[0]) + position.to(tl.int64) * strides[1]
     return tl.load(pointer + offset, wanted, 0)
 
 
 @triton.jit(do_not_specialize=["length", "counters"])
-def tables_kernel(
-    tables, real_mask, global_mask, segment_ids, seqlen, counters, scan: tl.constexpr
-):
+def tables_kernel(pointers, strides, seqlen, counters, scan: tl.constexpr):
     batch = tl.program_id(0).to(tl.int64)
-    tables = _example(tables, batch, seqlen, counters)
+    tables = _example(pointers.tables, batch, seqlen, counters)
     pitch = seqlen.to(tl.int64) + 1
     offsets = tl.arange(0, scan)
     for start in range(0, counters, scan):
@@ -91,20 +100,31 @@ def tables_kernel(
         position = start + offsets
         in_bounds = position < seqlen
         real = in_bounds
-        if real_mask is not None:
-            real = _read(real_mask, batch, position, in_bounds) != 0
+        if pointers.attention_mask is not None:
+            real = (
+                _read(pointers.attention_mask, strides.attention_mask, batch, position, in_bounds)
+                != 0
+            )
         counts = reals + tl.cumsum(real.to(tl.int32))
         tl.store(tables + REALS * pitch + position + 1, counts, in_bounds)
         reals = tl.max(counts)
-        if global_mask is not None:
-            chosen = real & (_read(global_mask, batch, position, in_bounds) != 0)
+        if pointers.global_attention_mask is not None:
+            marks = _read(
+                pointers.global_attention_mask,
+                strides.global_attention_mask,
+                batch,
+                position,
+                in_bounds,
+            )
+            chosen = real & (marks != 0)
             counts = globals_ + tl.cumsum(chosen.to(tl.int32))
             tl.store(tables + GLOBALS * pitch + position + 1, counts, in_bounds)
             tl.store(tables + POSITIONS * pitch + counts - 1, position, chosen)
             globals_ = tl.max(counts)
-        if segment_ids is not None:
-            previous = _read(segment_ids, batch, position - 1, in_bounds & (position > 0))
-            changes = _read(segment_ids, batch, position, in_bounds) != previous
+        if pointers.segment_ids is not None:
+            ids, id_strides = pointers.segment_ids, strides.segment_ids
+            previous = _read(ids, id_strides, batch, position - 1, in_bounds & (position > 0))
+            changes = _read(ids, id_strides, batch, position, in_bounds) != previous
             begins = in_bounds & (changes | (position == 0))
             counts = documents + tl.cumsum(begins.to(tl.int32))
             tl.store(tables + DOCUMENT * pitch + position, counts - 1, in_bounds)
@@ -115,14 +135,14 @@ def tables_kernel(
     tl.store(tables + STARTS * pitch + documents, seqlen)
 
 
-def build_tables(masks: Masks, counters: int) -> Tensor | None:
-    like = next((mask for mask in masks if mask is not None), None)
-    if like is None:
-        return None
-    batch, seqlen = like.shape
-    tables = like.new_empty(batch, COUNTERS.value * (seqlen + 1) + counters, dtype=torch.int32)
-    views = (None if x is None else (x, disguised(x.stride(0)), x.stride(1)) for x in masks)
-    tables_kernel[(batch,)](
-        tables, *views, seqlen, counters, SCAN, num_warps=8, enable_fp_fusion=True
-    )
-    return tables
+def add_tables(planner: Planner, masks: dict[str, Tensor], counters: int) -> None:
+    strides = {}
+    for name, mask in masks.items():
+        planner.read(name, mask)
+        batch_stride, token_stride = planner.strides[name]
+        strides[name] = disguised(batch_stride), token_stride
+    batch, seqlen = mask.shape
+    planner.scratch("tables", batch * (COUNTERS.value * (seqlen + 1) + counters), torch.int32)
+    constants = TableTensors(**strides), seqlen, counters, SCAN
+    options = {"num_warps": 8, "enable_fp_fusion": True}
+    planner.launches.append(Launch(tables_kernel, batch, TableTensors, constants, options))

@@ -1,0 +1,86 @@
+"""Plans the forward and the backward: the tensors that each needs, and its launches."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from lfattn.call import QKV, Call, Masks, Upstream
+from lfattn.kernels.triton import bias_gradient
+from lfattn.kernels.triton.backward_query import NUM_STATISTICS
+from lfattn.kernels.triton.launch import add_launches, max_splits
+from lfattn.kernels.triton.plan import Layout, Planner, copied, dense_layout, heads_layout
+from lfattn.kernels.triton.tables import add_tables
+
+_GLOBAL = tuple(f"global_{name}" for name in QKV._fields)
+
+
+def forward(call: Call) -> Planner:
+    planner, query = _with_inputs(call), call.qkv.query
+    planner.allocate("out", heads_layout(query, call.qkv.value.shape[3], query.dtype))
+    planner.allocate("lse", dense_layout(query.shape[:3], torch.float32))
+    planner.output("out")
+    planner.output("lse")
+    add_launches(planner, call, {"forward": 1})
+    return planner
+
+
+def backward(call: Call, upstream: Upstream) -> Planner:
+    planner, query = _with_inputs(call), call.qkv.query
+    batch, heads, seqlen, _ = query.shape
+    for name, x in (("out", upstream.result.out), ("grad_out", upstream.grad_out)):
+        planner.read(name, x, x.stride(3) == 1)
+    _read_dense(planner, lse=upstream.result.lse, grad_lse=upstream.grad_lse)
+    planner.scratch("statistics", batch * heads * NUM_STATISTICS.value * seqlen)
+
+    # A program's query heads must share their residues. If a group's don't, each goes alone.
+    group_size, dilations = heads // call.qkv.key.shape[1], call.pattern.dilation
+    apart = any(d != dilations[head - head % group_size] for head, d in enumerate(dilations))
+    _add_gradients(planner, QKV._fields, call.qkv, apart)
+    if call.global_qkv is not None:
+        _add_gradients(planner, _GLOBAL, call.global_qkv, apart)
+    if upstream.wants_bias and call.bias is not None:
+        bins = dense_layout((*call.bias.shape, bias_gradient.BINS.value), torch.int64)
+        planner.allocate("bias_bins", bins, zeroed=True)
+        planner.output("bias_bins", functools.partial(bias_gradient.summed, dtype=call.bias.dtype))
+
+    add_launches(planner, call, {"backward_query": 1, "backward_key": 1 if apart else group_size})
+    return planner
+
+
+def _with_inputs(call: Call) -> Planner:
+    planner, splits = Planner(call.qkv.query.device), max_splits(call)
+    for name, x in zip(QKV._fields, call.qkv, strict=True):
+        planner.read(name, x, x.stride(3) == 1)
+    if splits and call.global_qkv is not None:
+        for name, x in zip(_GLOBAL, call.global_qkv, strict=True):
+            planner.read(name, x, x.stride(3) == 1)
+    _read_dense(planner, bias=call.bias, seed=call.dropout.seed if call.dropout else None)
+    masks = {name: x for name, x in zip(Masks._fields, call.masks, strict=True) if x is not None}
+    if masks:
+        add_tables(planner, masks, call.qkv.query.shape[1] * splits)
+    return planner
+
+
+def _read_dense(planner: Planner, **tensors: Tensor | None) -> None:
+    for name, x in tensors.items():
+        if x is not None:
+            planner.read(name, x, x.is_contiguous())
+
+
+def _add_gradients(planner: Planner, names: tuple[str, ...], qkv: QKV, apart: bool) -> None:
+    for name, x in zip(names, qkv, strict=True):
+        grad, layout = f"grad_{name}", heads_layout(x, x.shape[3], x.dtype)
+        if name not in planner.strides:  # `global_qkv` with no global tokens
+            planner.allocate(grad, layout, zeroed=True)
+            planner.output(grad)
+        elif apart and x.shape[1] < qkv.query.shape[1]:
+            planner.allocate(grad, heads_layout(qkv.query, x.shape[3], torch.float32))
+            planner.output(grad, functools.partial(_sum_over_groups, layout))
+        else:
+            planner.allocate(grad, layout)
+            planner.output(grad)
+
+
+def _sum_over_groups(layout: Layout, grad: Tensor) -> Tensor:
+    return copied(layout, grad.unflatten(1, (layout.shape[1], -1)).sum(2))
