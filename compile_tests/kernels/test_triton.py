@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -49,6 +50,19 @@ def test_fits_in_shared_memory(arch, features, dtype, size):
     for report in compiler.reports(arch, compiler.variant(features, dtype, size)).values():
         assert report.matrix_instructions > 0
         assert report.shared <= compiler.SHARED_MEMORY[arch]
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
+def test_on_amd_every_wave_waits_for_its_stores_before_a_split_counts_as_done(arch):
+    is_global = torch.ones(2, 20, dtype=torch.bool)
+    with compiler.compile_only(arch) as kernels, lfattn.use_backend("triton"):
+        lfattn.sliding_window(*qkv(size=16, dtype=torch.half), 4, global_attention_mask=is_global)
+    marks = {"_store_": "store", r"s_waitcnt.*vmcnt\(0\)": "wait", "s_barrier": "barrier"}
+    code = kernels["forward_kernel"][0].asm["amdgcn"]
+    before_count = re.split(r"\w+_atomic_add", code)[0].splitlines()
+    events = [name for line in before_count for x, name in marks.items() if re.search(x, line)]
+    since_last_store = " ".join(events).rpartition("store")[2]
+    assert re.search("wait.*barrier", since_last_store)
 
 
 def test_sizes_cause_no_compile():

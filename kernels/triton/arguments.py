@@ -18,6 +18,7 @@ class Config(NamedTuple):
     padded_head_dim: int  # rounded up to powers of two
     padded_head_dim_v: int
     precision: str
+    is_gfx9: bool
     is_causal: bool
     is_dilated: bool
     has_blocks: bool

@@ -111,6 +111,7 @@ def _features(call: Call, arch: int | str) -> dict[str, Any]:
         "head_dim": call.qkv.query.shape[3],
         "head_dim_v": call.qkv.value.shape[3],
         "precision": _precision(call.qkv.query.dtype, arch),
+        "is_gfx9": str(arch).startswith("gfx9"),
         "is_causal": pattern.causal,
         "is_dilated": max(pattern.dilation) > 1,
         "has_blocks": pattern.block > 1,

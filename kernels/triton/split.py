@@ -55,9 +55,20 @@ def store_partial(program, split, rows, start: tl.constexpr, tile, config: tl.co
 
 
 @triton.jit
+def finish_stores(config: tl.constexpr):
+    """A barrier, after which one thread's release covers the stores of all the program's threads.
+
+    On AMD's gfx9 a barrier doesn't wait for stores, and a release waits only for its own wave's.
+    """
+    if config.is_gfx9:
+        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v", [], tl.int32, is_pure=False, pack=1)
+    tl.debug_barrier()
+
+
+@triton.jit
 def is_last(split, config: tl.constexpr):
     """Call after `store_partial`. True for one split of a tile, which then sees them all."""
-    tl.debug_barrier()
+    finish_stores(config)
     last = tl.atomic_add(split.counter, 1, sem="acq_rel") == split.num_splits - 1
     if last:
         tl.atomic_xchg(split.counter, 0)  # ready for the next tile or launch
