@@ -19,7 +19,10 @@ class Backend(Protocol):
 
 
 class PlanningBackend(Protocol):
-    """A backend whose work on the host can be kept for the next such call. See `plans`."""
+    """A backend whose work on the host can be kept for the next such call. See `plans`.
+
+    It checks a `ContentBias`'s buckets itself, since those are data.
+    """
 
     def forward_and_plan(self, call: Call) -> tuple[Result, Plan]: ...
 

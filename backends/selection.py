@@ -13,6 +13,7 @@ import torch
 from lfattn.backends import Backend, BandedBackend, PlanningBackend, calibration, plans
 from lfattn.band import Product
 from lfattn.call import QKV, Call, Gradients, Result, Upstream
+from lfattn.checks import check_buckets
 from lfattn.dispatch import is_profiling
 from lfattn.errors import BackendError, BrokenBackendError
 from lfattn.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
@@ -60,6 +61,7 @@ def forward(call: Call, key: Hashable = None) -> Result:
 
     def run(name: str, backend: _Loaded, call: Call) -> Result:
         if name not in _PLANNING:
+            check_buckets(call.content)
             return backend.forward(call)
         result, plan = backend.forward_and_plan(call)
         plans.keep(key, name, plan, FORWARD_POSITIONS)
@@ -68,7 +70,7 @@ def forward(call: Call, key: Hashable = None) -> Result:
     return _attend(call, False, run)
 
 
-def backward(call: Call, upstream: Upstream, key: Hashable) -> Gradients:
+def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
     if call.qkv.query.numel() == 0:
         return Gradients(
             QKV(*map(torch.zeros_like, call.qkv)),
@@ -79,6 +81,7 @@ def backward(call: Call, upstream: Upstream, key: Hashable) -> Gradients:
 
     def run(name: str, backend: _Loaded, call: Call) -> Gradients:
         if name not in _PLANNING:
+            check_buckets(call.content)
             return backend.backward(call, upstream)
         grads, plan = backend.backward_and_plan(call, upstream)
         plans.keep(key, name, plan, BACKWARD_POSITIONS)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lfattn.backends.refusals import decline_content
-from lfattn.call import QKV, Call, Gradients, Plan, Result, Upstream
+from lfattn.call import QKV, Call, ContentBias, Gradients, Plan, Result, Upstream
+from lfattn.checks import check_buckets
 from lfattn.errors import BackendError, BrokenBackendError
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 
@@ -21,7 +21,6 @@ _OTHERWISE = "or use LFATTN_BACKEND=chunks"
 
 def prepare(call: Call, backward: bool) -> None:
     query = call.qkv.query
-    decline_content("triton", call)
     if not is_installed():
         raise BackendError(
             f"The triton backend needs Triton, which is not installed. Run pip install triton, "
@@ -53,9 +52,9 @@ def forward_and_plan(call: Call) -> tuple[Result, Plan]:
 
 def backward_and_plan(call: Call, upstream: Upstream) -> tuple[Gradients, Plan]:
     grads, plan = _run(*_kernels("passes").backward(call, upstream).finish())
-    global_qkv = call.global_qkv and QKV(*grads[3:6])
-    bias = grads[-1] if upstream.wants_bias and call.bias is not None else None
-    return Gradients(QKV(*grads[:3]), global_qkv, bias), plan
+    bias = grads.pop() if upstream.wants_bias and call.bias is not None else None
+    global_qkv, content = call.global_qkv and QKV(*grads[3:6]), call.content and tuple(grads[-2:])
+    return Gradients(QKV(*grads[:3]), global_qkv, bias, content), plan
 
 
 @functools.cache
@@ -98,8 +97,13 @@ def _kernels(name: str) -> Any:
 def _run(plan: Plan, inputs: list[Tensor]) -> tuple[list[Tensor], Plan]:
     """The plan's results, and the plan as it is to be kept: on its GPU, and with our errors."""
     gpu = inputs[0].get_device() if inputs[0].is_cuda else None
+    # Triton's interpreter skips the kernel's assert on the buckets.
+    checks_buckets = inputs[0].is_cpu and "bias_buckets" in plan.inputs
 
     def guarded(tensors: Sequence[Tensor]) -> list[Tensor]:
+        if checks_buckets:
+            named = dict(zip(plan.inputs, tensors, strict=True))
+            check_buckets(ContentBias(*(named[f"bias_{x}"] for x in ContentBias._fields)))
         try:
             # Triton launches on the current device, and on that device's current stream.
             if gpu is None or gpu == torch.cuda.current_device():

@@ -13,6 +13,7 @@ from pathlib import Path
 from compile_tests.support.tools import ROOT, copy_of_tree
 
 _OP = "compile_tests/semantics/test_properties.py"
+_CONTENT, _DIRECT = "kernels/triton/content_bias.py", "kernels/triton/direct.py"
 # For each part: the tests to run, then its faults as (name, file, right code, wrong code).
 PARTS = {
     "dense": (
@@ -91,6 +92,27 @@ PARTS = {
             "tl.minimum(n.window_left, most)",
             "n.window_left",
         ),
+    ),
+    "triton's content bias": (
+        ["compile_tests/kernels/test_triton_content_bias.py", "-k", "ordered"],
+        ("runs run together", _CONTENT, " & (tl.gather(column, earlier, 1) == column)", ""),
+        ("any buckets taken for monotonic", _CONTENT, "1 - (rises & falls)", "1"),
+        ("global key counted twice", _CONTENT, " & ~is_global(program, rows.position, config)", ""),
+        (
+            "steps not in order",
+            _CONTENT,
+            "        tl.debug_barrier()\n    else:",
+            "    else:",
+        ),
+    ),
+    "triton's short way": (
+        ["compile_tests/kernels/test_triton_launch.py", "-k", "short_way"],
+        ("alignment ignored", _DIRECT, "math.gcd(16, *addresses) == 16", "True"),
+        ("device ignored", _DIRECT, "return device, all_aligned", "return 0, all_aligned"),
+        ("size of storage ignored", _DIRECT, '.backend != "cuda"', '.backend == ""'),
+        ("multiples of 16 ignored", _DIRECT, "(x == 1, x % 16 == 0,", "(x == 1,"),
+        ("strides ignored", "backends/plans.py", "x.shape, x.stride(),", "x.shape,"),
+        ("TF32 ignored", "backends/plans.py", "return backend, precision,", "return backend,"),
     ),
     "tvm cuda": (
         [_OP, "-k", "cuda"],

@@ -184,11 +184,11 @@ def _check_content(content: ContentBias, query: Tensor) -> None:
         )
 
 
-def check_buckets(call: Call) -> None:
-    """The one check of values, which the fake implementation therefore can't make."""
-    if call.content is not None:
-        low, high = map(int, call.content.buckets.aminmax())
-        columns = call.content.by_query.shape[3]
+def check_buckets(content: ContentBias | None) -> None:
+    """The one check of values. It waits for the device, so `triton` makes it in a kernel."""
+    if content is not None:
+        low, high = map(int, content.buckets.aminmax())
+        columns = content.by_query.shape[3]
         if low < 0 or high >= columns:
             raise ValueError(
                 f"ContentBias.buckets goes from {low} to {high}, but by_query has {columns} "

@@ -89,7 +89,7 @@ def sliding_window(
         segment_ids: (B, N) integer. Each run of equal ids is one document.
         global_qkv: a second (query, key, value), used for the rows of global tokens.
         bias: (H, 2R + 1), added to each score at column `clamp(j - i, -R, R) + R`. Or a
-            `ContentBias`, which the fused kernels decline.
+            `ContentBias`.
         scale: the factor on `q . k`; `1 / sqrt(D)` by default.
         softcap: replace each score `s` by `softcap * tanh(s / softcap)`, before the bias.
         dropout_p: the share of attention weights to drop. Pass 0 in evaluation.

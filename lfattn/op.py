@@ -8,7 +8,7 @@ from torch import Tensor
 from lfattn import dispatch
 from lfattn.backends import plans, selection
 from lfattn.call import Call, Gradients, Result, Upstream
-from lfattn.checks import check_backward, check_buckets, check_call
+from lfattn.checks import check_backward, check_call
 from lfattn.layout import empty_heads, laid_out_as
 from lfattn.schema import (
     BACKWARD_SIGNATURE,
@@ -33,7 +33,6 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
         return results[0], results[1]
     call = Arguments(*args).call()
     check_call(call)
-    check_buckets(call)
     out, lse = selection.forward(call, key)
     return laid_out_as(out, call.qkv.query), lse.contiguous()
 

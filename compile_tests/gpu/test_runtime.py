@@ -40,16 +40,20 @@ def _triton():
 class Step:
     """A forward and backward between tensors that stay where they are."""
 
-    def __init__(self, attend=lfattn.sliding_window):
+    def __init__(self, attend=lfattn.sliding_window, content=False):
         self.attend = attend
         self.inputs = qkv(2, 2, LENGTH, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
         self.real = torch.arange(LENGTH, device=DEVICE).repeat(2, 1) < LENGTH - 5
         self.is_global = torch.zeros_like(self.real)
-        self.results = [torch.empty_like(self.inputs[0]) for _ in range(4)]
+        self.bias = None
+        if content:
+            self.inputs += [torch.randn_like(x, requires_grad=True) for x in self.inputs[:2]]
+            self.bias = lfattn.ContentBias(*self.inputs[3:], torch.arange(41, device=DEVICE) // 3)
+        self.results = [torch.empty_like(self.inputs[0]) for _ in range(1 + len(self.inputs))]
 
     def __call__(self):
         masks = {"attention_mask": self.real, "global_attention_mask": self.is_global}
-        out = self.attend(*self.inputs, 32, dilation=[1, 2], **masks)
+        out = self.attend(*self.inputs[:3], 32, dilation=[1, 2], bias=self.bias, **masks)
         grads = torch.autograd.grad(out, self.inputs, out.detach())
         for target, x in zip(self.results, (out.detach(), *grads), strict=True):
             target.copy_(x)
@@ -72,8 +76,9 @@ def test_auto_picks_triton():
     assert used == ["triton", "triton"]
 
 
-def test_no_host_sync():
-    step = Step()
+@pytest.mark.parametrize("content", [False, True])
+def test_no_host_sync(content):
+    step = Step(content=content)
     step.change(3)
     step()
     torch.cuda.set_sync_debug_mode("error")
@@ -84,8 +89,9 @@ def test_no_host_sync():
     step.assert_as_in_eager()
 
 
-def test_one_cuda_graph_on_a_side_stream_serves_any_global_count():
-    step, stream, graph = Step(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("content", [False, True])
+def test_one_cuda_graph_on_a_side_stream_serves_any_global_count(content):
+    step, stream, graph = Step(content=content), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()

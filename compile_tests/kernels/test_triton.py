@@ -14,6 +14,7 @@ import lfattn
 from compile_tests.support import compiler
 from compile_tests.support.interpreter import Builder, interpreted
 from compile_tests.support.tools import qkv, run_python
+from lfattn.backends import selection
 from lfattn.backends import triton as backend
 from lfattn.call import QKV, Call, Masks, Upstream
 from lfattn.dropout import Dropout
@@ -100,6 +101,17 @@ def test_the_host_reads_no_tensor_and_launches_little():
         assert launch.call_count == 2 + 3
         backend.forward(call._replace(masks=Masks()))
         assert launch.call_count == 2 + 3 + 1
+
+
+def test_the_host_does_not_read_a_content_bias_either():
+    inputs, buckets = QKV(*qkv(device="meta")), torch.empty(5, dtype=torch.int64, device="meta")
+    call = Call(inputs, Pattern(2, 2), content=lfattn.ContentBias(*inputs[:2], buckets))
+    # Through `selection`, which reads the buckets for the other backends.
+    with compiler.compile_only(90), mock.patch.object(triton.JITFunction, "run") as launch:
+        with lfattn.use_backend("triton"):
+            result = selection.forward(call)
+            selection.backward(call, Upstream(result, result.out, None, False))
+    assert launch.call_count == 2 + 3
 
 
 def test_the_real_tiles_and_a_wide_head():

@@ -27,10 +27,10 @@ from compile_tests.support.strategies import cases
 from compile_tests.support.tools import backends_used, qkv
 from lfattn.backends import plans, selection
 from lfattn.backends import triton as backend
-from lfattn.kernels.triton import direct, launch, tables
+from lfattn.kernels.triton import content_bias, direct, launch, tables
 from lfattn.selftest import Case, Sample, compare
 
-KERNELS = [*launch.KERNELS.values(), tables.tables_kernel]
+KERNELS = [*launch.KERNELS.values(), tables.tables_kernel, content_bias.buckets_kernel]
 
 
 class Named:
@@ -152,14 +152,16 @@ def move(sample, which, elements, huge):
 SHAPE = ("length", "batch", "size", "value_size", "dtype", "layouts", "mask_dtype", "window")
 OPTIONS = ("causal", "global_share", "global_qkv", "bias_reach", "scale", "softcap", "dropout_p")
 CHANGES = st.one_of(
-    st.tuples(st.just("case"), st.sampled_from([*SHAPE, *OPTIONS, "through_lse"])),
+    st.tuples(
+        st.just("case"), st.sampled_from([*SHAPE, *OPTIONS, "through_lse", "content_columns"])
+    ),
     st.tuples(st.just("length"), st.integers(1, 40)),
     st.tuples(st.just("move"), st.tuples(st.integers(0, 20), st.integers(1, 16), st.booleans())),
     st.tuples(st.just("device"), st.integers(1, 2)),
     st.tuples(st.just("stream"), st.integers(1, 2)),
     st.tuples(st.just("tf32"), st.booleans()),
 )
-NOT_EMPTY = cases(small=True).filter(lambda case: case.length > 0)
+NOT_EMPTY = cases(small=True, content=True).filter(lambda case: case.length > 0)
 
 
 @pytest.mark.parametrize("arch", [90, "gfx942"])
@@ -286,7 +288,7 @@ def test_a_jit_hook_gets_each_kernel_as_json(hook):
 
     with Gpu(90).running() as gpu, mock.patch.object(triton.knobs.runtime, hook, note):
         step()
-    assert set(names) == {kernel.__name__ for kernel in KERNELS}
+    assert set(names) == {"tables_kernel", "forward_kernel", "query_kernel", "key_kernel"}
     assert len(gpu.launches) == 5
 
 

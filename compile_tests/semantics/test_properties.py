@@ -49,7 +49,9 @@ def test_matches_dense(name, shard):
     @settings(max_examples=subject.examples, phases=phases)
     @given(
         cases(
-            subject.dtypes, subject.small, content=name in ("dense", "chunks", "loop", "tvm-cuda")
+            subject.dtypes,
+            subject.small,
+            content=name in ("dense", "chunks", "loop", "tvm-cuda", "triton"),
         )
     )
     def check(case):

@@ -34,6 +34,7 @@ FEATURES = {
     "band": _PLAIN,
     "model": _MODEL,
     "training": dataclasses.replace(_MODEL, global_qkv=True, dropout_p=0.1),
+    "deberta": dataclasses.replace(_MODEL, bias_reach=1024, content_columns=512, dropout_p=0.1),
     "everything": dataclasses.replace(
         _MODEL,
         group=2,
@@ -84,8 +85,9 @@ def compile_only(arch):
 def reports(arch, case):
     with compile_only(arch) as kernels:
         Sample(case).run("triton")
-    kernels.pop("tables_kernel", None)
-    return {name: _report(kernel) for name, (kernel,) in kernels.items()}
+    for small in ("tables_kernel", "buckets_kernel"):
+        kernels.pop(small, None)
+    return {name: report(kernel) for name, (kernel,) in kernels.items()}
 
 
 def disassemble(cubin):
@@ -100,7 +102,7 @@ def disassemble(cubin):
         ]
 
 
-def _report(kernel):
+def report(kernel):
     def number(pattern, text):
         return int(re.search(pattern + r":\s*(\d+)", text)[1])
 
@@ -130,9 +132,9 @@ def main():
     rows, too_large = [["GPU", "features", "dtype", "size", "kernel", *Report._fields]], 0
     for arch, (features, dtype, size) in itertools.product(archs, dict.fromkeys(variants)):
         print(f"compiling {features}, {dtype}, size {size} for {arch}", file=sys.stderr)
-        for name, report in reports(arch, variant(features, dtype, size)).items():
-            rows.append([str(x) for x in (arch, features, dtype, size, name, *report)])
-            too_large += report.shared > SHARED_MEMORY[arch]
+        for name, found in reports(arch, variant(features, dtype, size)).items():
+            rows.append([str(x) for x in (arch, features, dtype, size, name, *found)])
+            too_large += found.shared > SHARED_MEMORY[arch]
     print(format_table(rows))
     if too_large:
         sys.exit(f"{too_large} kernels need more shared memory than their GPU has.")

@@ -26,6 +26,7 @@ class Config(NamedTuple):
     has_globals: bool
     has_global_qkv: bool  # global rows have their own query, key and value
     has_documents: bool
+    has_content: bool  # a `ContentBias`
     has_softcap: bool
     has_dropout: bool
     scale_in_exp: bool  # the scale is positive and nothing follows it, so it can ride in the exp
@@ -53,6 +54,11 @@ class Tensors(NamedTuple):
     grad_global_query: Any = None
     grad_global_key: Any = None
     grad_global_value: Any = None
+    # (B, H, N, C). Only the gradients' last stride is always 1.
+    bias_by_query: Any = None
+    bias_by_key: Any = None
+    grad_bias_by_query: Any = None
+    grad_bias_by_key: Any = None
     # Contiguous, so they have no `Strides`
     lse: Any = None
     grad_lse: Any = None
@@ -62,6 +68,8 @@ class Tensors(NamedTuple):
     partials: Any = None  # of `split`
     statistics: Any = None  # of `backward_query`
     bias_bins: Any = None  # of `bias_gradient`
+    bucket_table: Any = None  # of `content_bias`, as is the next
+    content_partials: Any = None
 
 
 STRIDED = Tensors._fields[: Tensors._fields.index("lse")]
@@ -82,6 +90,8 @@ class Sizes(NamedTuple):
     window_right: Any
     block: Any
     bias_reach: Any
+    bucket_reach: Any  # a `ContentBias`'s R and C
+    num_columns: Any
     threshold_high: Any  # dropout's threshold, in two halves
     threshold_low: Any
     first_example: Any
@@ -131,6 +141,8 @@ def _plain_sizes(n):
         undisguised(n.window_right),
         undisguised(n.block),
         undisguised(n.bias_reach),
+        undisguised(n.bucket_reach),
+        undisguised(n.num_columns),
         undisguised(n.threshold_high),
         undisguised(n.threshold_low),
         undisguised(n.first_example),

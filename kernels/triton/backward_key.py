@@ -1,7 +1,7 @@
-"""The backward's second launch: the keys' and values' gradients.
+"""The backward's second launch: the gradients that belong to keys and values.
 
 A program's rows are keys, and it loops over their queries in `heads_per_program` query heads. It
-alone writes those keys' gradients, so nothing is added atomically. Global keys are split.
+alone writes those keys' gradients, so no two programs add to one. Global keys are split.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from lfattn.kernels.triton import content_bias
 from lfattn.kernels.triton.arguments import Program, dilation_of, locate
 from lfattn.kernels.triton.backward_query import DELTA, GLOBAL_LSE, ORDINARY_LSE, statistic
 from lfattn.kernels.triton.mainloop import (
@@ -72,26 +73,28 @@ def _queries(program, for_global_rows: tl.constexpr, config: tl.constexpr):
 @triton.jit
 def _step(state, context, program, tile, config: tl.constexpr):
     acc_dk, acc_dv = state
-    keys, queries = context
+    keys, queries, target = context
     i, j = tile.position[None, :], keys.position[:, None]
     query, grad_out = load_qk(queries.query, tile, config), load_v(queries.grad_out, tile, config)
     lse = tl.load(queries.lse + tile.position)[None, :]
     delta = tl.load(queries.delta + tile.position)[None, :]
     dots = product(keys.key, tl.trans(query), None, config)  # (tile_m, tile_n)
     grad_weights = product(keys.value, tl.trans(grad_out), None, config)
-    weights, _, grad_dots = gradients(
+    weights, grad_scores, grad_dots = gradients(
         program, dots, grad_weights, i, j, tile, lse, delta, queries.dropout_keys, config
     )
+    if config.has_content:
+        content_bias.add_tile(program, target, grad_scores, i, j)
     acc_dv = product(weights, grad_out, acc_dv, config)
     return product(grad_dots, query, acc_dk, config), acc_dv
 
 
 @triton.jit
-def _from_global_rows(state, program, keys, rows, config: tl.constexpr):
+def _from_global_rows(state, program, keys, rows, target, config: tl.constexpr):
     pointers, problem = program.pointers, program.problem
     for member in tl.range(problem.heads_per_program, disable_licm=True):
         here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
-        context = keys, _queries(here, True, config)
+        context = keys, _queries(here, True, config), target
         state = loop_over_globals(_step, state, context, here, rows, None, True, config)
     return state
 
@@ -112,20 +115,28 @@ def _split_program(program, slot, config: tl.constexpr):
     for index in tl.range(slot, all_splits, program.sizes.max_splits, disable_licm=True):
         split = split_of(program, slot, index, num_splits)
         rows = global_rows(program, split.tile, count, config)
+        target = content_bias.split_target(program, split, rows, config)
         keys, state = _prologue(program, rows, False, config)
         for member in tl.range(problem.heads_per_program, disable_licm=True):
             here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
-            context = keys, _queries(here, False, config)
+            context = keys, _queries(here, False, config), target
             state = loop_over_split(_step, state, context, here, rows, split, True, config)
         if not config.has_global_qkv:
             if split.number == 0:
-                state = _from_global_rows(state, program, keys, rows, config)
+                state = _from_global_rows(state, program, keys, rows, target, config)
+        elif config.has_content:
+            if split.number == 0:
+                # The band's program has these keys' other gradients, but `by_key`'s row is ours.
+                global_keys, unused = _prologue(program, rows, True, config)
+                _from_global_rows(unused, program, global_keys, rows, target, config)
         store_partial(program, split, rows, 0, state[0], config)
         store_partial(program, split, rows, dim, state[1], config)
         if is_last(split, config):
             acc_dk = sum_partials(program, split, rows, 0, dim, config)
             acc_dv = sum_partials(program, split, rows, dim, config.padded_head_dim_v, config)
             _epilogue(program, (acc_dk, acc_dv), rows, rows.in_bounds, False, config)
+            if config.has_content:
+                content_bias.combine(program, split, rows, True, config)
 
 
 @triton.jit
@@ -134,19 +145,20 @@ def _band_program(program, tile, config: tl.constexpr):
     dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
         rows = band_rows(program, tile, dilation, config)
+        target = content_bias.band_target(program, rows, True, config)
         keys, state = _prologue(program, rows, False, config)
         if config.has_globals and not config.has_global_qkv:
-            state = _from_global_rows(state, program, keys, rows, config)
+            state = _from_global_rows(state, program, keys, rows, target, config)
         for member in tl.range(problem.heads_per_program, disable_licm=True):
             here = Program(pointers, problem, program.sizes, program.batch, program.head + member)
-            context = keys, _queries(here, False, config)
+            context = keys, _queries(here, False, config), target
             state = loop_over_band(_step, state, context, here, rows, dilation, True, config)
         wanted = rows.in_bounds & ~is_global(program, rows.position, config)
         _epilogue(program, state, rows, wanted, False, config)
 
         if config.has_global_qkv:
             keys, state = _prologue(program, rows, True, config)
-            state = _from_global_rows(state, program, keys, rows, config)
+            state = _from_global_rows(state, program, keys, rows, target, config)
             _epilogue(program, state, rows, rows.in_bounds, True, config)
 
 

@@ -1,4 +1,4 @@
-"""The backward's first launch: the queries' and the bias's gradients, and each row's statistics.
+"""The backward's first launch: the gradients that belong to queries, the bias's, and statistics.
 
 It loops as the forward does. The statistics, (B, H, 3, N) in float32, are for `backward_key`.
 """
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lfattn.kernels.triton import bias_gradient
+from lfattn.kernels.triton import bias_gradient, content_bias
 from lfattn.kernels.triton.arguments import Program, dilation_of, locate
 from lfattn.kernels.triton.mainloop import (
     band_rows,
@@ -80,7 +80,7 @@ def _prologue(
 
 @triton.jit
 def _step(acc, context, program, tile, config: tl.constexpr):
-    """The context is the queries, and the spacing of both rows and columns if that is even."""
+    """The context is (queries, `content_bias`'s target, the tokens' spacing if that is even)."""
     queries = context[0]
     i, j = queries.position[:, None], tile.position[None, :]
     key = load_qk(queries.heads.key, tile, config)
@@ -91,8 +91,12 @@ def _step(acc, context, program, tile, config: tl.constexpr):
     _, grad_scores, grad_dots = gradients(
         program, dots, grad_weights, i, j, tile, lse, delta, queries.dropout_keys, config
     )
+    if config.has_content:
+        # A padded row's terms may be NaN, which its infinite lse does not hide.
+        grad_scores = tl.where(lse == float("inf"), 0.0, grad_scores)
+        content_bias.add_tile(program, context[1], grad_scores, i, j)
     if program.pointers.bias_bins is not None:
-        bias_gradient.add_tile(program, grad_scores, i, j, context[1])
+        bias_gradient.add_tile(program, grad_scores, i, j, context[2])
     return product(grad_dots, key, acc, config)
 
 
@@ -111,11 +115,16 @@ def _split_program(program, slot, config: tl.constexpr):
         grad_out, lse, delta = _row_statistics(program, rows, config)
         queries = _prologue(program, rows, grad_out, lse, delta, True, config)
         acc = zero_tile(config.tile_m, config.padded_head_dim)
-        acc = loop_over_split(_step, acc, (queries, None), program, rows, split, False, config)
+        target = content_bias.split_target(program, split, rows, config)
+        acc = loop_over_split(
+            _step, acc, (queries, target, None), program, rows, split, False, config
+        )
         store_partial(program, split, rows, 0, acc, config)
         if is_last(split, config):
             acc = sum_partials(program, split, rows, 0, config.padded_head_dim, config)
             _epilogue(program, acc, rows, rows.in_bounds, True, config)
+            if config.has_content:
+                content_bias.combine(program, split, rows, False, config)
 
 
 @triton.jit
@@ -132,14 +141,15 @@ def _band_program(program, tile, config: tl.constexpr):
         tl.store(statistic(program, DELTA) + rows.position, delta, rows.in_bounds)
 
         queries = _prologue(program, rows, grad_out, lse, delta, False, config)
+        target = content_bias.band_target(program, rows, False, config)
         zeros = zero_tile(config.tile_m, config.padded_head_dim)
         acc = zeros
         if config.has_globals:
             acc = loop_over_globals(
-                _step, acc, (queries, None), program, rows, dilation, False, config
+                _step, acc, (queries, target, None), program, rows, dilation, False, config
             )
         acc = loop_over_band(
-            _step, acc, (queries, dilation), program, rows, dilation, False, config
+            _step, acc, (queries, target, dilation), program, rows, dilation, False, config
         )
         if config.has_global_qkv:
             acc = tl.where(global_row[:, None], 0.0, acc)

@@ -21,7 +21,7 @@ from lfattn.kernels.triton.backward_query import query_kernel
 from lfattn.kernels.triton.direct import Launch
 from lfattn.kernels.triton.forward import forward_kernel
 from lfattn.kernels.triton.plan import Planner
-from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for
+from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for, with_content_bias
 
 KEYS_PER_SPLIT = 512  # so that a split takes about as long as a tile of the band
 MAX_SPLITS = 128
@@ -61,9 +61,11 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     dilation = tuple(map(disguised, pattern.dilation))
     scales = float(call.score_scale), float(call.softcap or 0), dropout.gain if dropout else 1.0
 
-    partials = 0
+    partial_rows, partials = 0, 0
     for kernel, heads_per_program in kernels.items():
         tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v))
+        if call.content is not None:
+            tiles = with_content_bias(kernel, tiles)
         config, options = _compiled_for(kernel, tiles, **features)
         num_tiles = max([tile_count(seqlen, d, tiles.tile_m) for d in set(pattern.dilation)])
         problem = Problem(
@@ -77,15 +79,18 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
         programs = batch_heads * (splits + num_tiles)
         launch = Launch(KERNELS[kernel], programs, Tensors, (problem, config), options)
         planner.launches.append(launch)
-        partials = max(partials, batch_heads * splits * tiles.tile_m * config.partial_dim)
+        rows = batch_heads * splits * tiles.tile_m
+        partial_rows, partials = max(partial_rows, rows), max(partials, rows * config.partial_dim)
     if splits:
         planner.scratch("partials", partials)
+        if call.content is not None and "forward" not in kernels:
+            planner.scratch("content_partials", partial_rows * call.content.by_query.shape[3])
 
 
 def _sizes(call: Call, splits: int) -> tuple[int, ...]:
     """The `Sizes` that all kernels share, which is all but the last."""
     _, num_heads, seqlen, _ = call.qkv.query.shape
-    pattern, dropout = call.pattern, call.dropout
+    pattern, dropout, content = call.pattern, call.dropout, call.content
     threshold = dropout.threshold % 2**32 if dropout else 0
     return Sizes(
         seqlen=seqlen,
@@ -95,6 +100,8 @@ def _sizes(call: Call, splits: int) -> tuple[int, ...]:
         window_right=pattern.right,
         block=pattern.block,
         bias_reach=0 if call.bias is None else call.bias.shape[1] // 2,
+        bucket_reach=0 if content is None else len(content.buckets) // 2,
+        num_columns=0 if content is None else content.by_query.shape[3],
         threshold_high=threshold >> 16,
         threshold_low=threshold & 0xFFFF,
         first_example=dropout.first_example if dropout else 0,
@@ -107,6 +114,7 @@ def _sizes(call: Call, splits: int) -> tuple[int, ...]:
 def _features(call: Call, arch: int | str) -> dict[str, Any]:
     """The fields of `Config` that all kernels share."""
     pattern, (real, chosen, segment_ids) = call.pattern, call.masks
+    only_scaled = call.bias is None and call.content is None and call.softcap is None
     return {
         "head_dim": call.qkv.query.shape[3],
         "head_dim_v": call.qkv.value.shape[3],
@@ -120,9 +128,10 @@ def _features(call: Call, arch: int | str) -> dict[str, Any]:
         "has_globals": chosen is not None,
         "has_global_qkv": chosen is not None and call.global_qkv is not None,
         "has_documents": segment_ids is not None,
+        "has_content": call.content is not None,
         "has_softcap": call.softcap is not None,
         "has_dropout": call.dropout is not None,
-        "scale_in_exp": call.bias is None and call.softcap is None and call.score_scale > 1e-30,
+        "scale_in_exp": only_scaled and call.score_scale > 1e-30,
     }
 
 

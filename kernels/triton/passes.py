@@ -8,6 +8,7 @@ from torch import Tensor
 from lfattn.call import QKV, Call, Masks, Upstream
 from lfattn.kernels.triton import bias_gradient
 from lfattn.kernels.triton.backward_query import NUM_STATISTICS
+from lfattn.kernels.triton.content_bias import add_content
 from lfattn.kernels.triton.launch import add_launches, max_splits
 from lfattn.kernels.triton.plan import Layout, Planner, copied, dense_layout, heads_layout
 from lfattn.kernels.triton.tables import add_tables
@@ -36,9 +37,17 @@ def backward(call: Call, upstream: Upstream) -> Planner:
     # A program's query heads must share their residues. If a group's don't, each goes alone.
     group_size, dilations = heads // call.qkv.key.shape[1], call.pattern.dilation
     apart = any(d != dilations[head - head % group_size] for head, d in enumerate(dilations))
+    apart |= call.content is not None  # `by_key` has a row for each query head
     _add_gradients(planner, QKV._fields, call.qkv, apart)
     if call.global_qkv is not None:
         _add_gradients(planner, _GLOBAL, call.global_qkv, apart)
+    if call.content is not None:
+        for name, x in zip(("grad_bias_by_query", "grad_bias_by_key"), call.content, strict=False):
+            layout = heads_layout(x, x.shape[3], x.dtype)
+            planner.allocate(name, layout._replace(dtype=torch.float32), zeroed=True)
+            planner.output(
+                name, None if x.dtype == torch.float32 else functools.partial(copied, layout)
+            )
     if upstream.wants_bias and call.bias is not None:
         bins = dense_layout((*call.bias.shape, bias_gradient.BINS.value), torch.int64)
         planner.allocate("bias_bins", bins, zeroed=True)
@@ -59,6 +68,8 @@ def _with_inputs(call: Call) -> Planner:
     masks = {name: x for name, x in zip(Masks._fields, call.masks, strict=True) if x is not None}
     if masks:
         add_tables(planner, masks, call.qkv.query.shape[1] * splits)
+    if call.content is not None:
+        add_content(planner, call.content)
     return planner
 
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from lfattn.dropout import MULTIPLIERS
+from lfattn.kernels.triton import content_bias
 from lfattn.kernels.triton.mainloop import apply_mask
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -53,6 +54,8 @@ def score(program, dots, i, j, tile, config: tl.constexpr):
     if program.pointers.bias is not None:
         row = program.pointers.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
         scores += tl.load(row + bias_column(program, j - i)).to(tl.float32) * LOG2_E
+    if config.has_content:
+        scores += content_bias.terms(program, i, j) * LOG2_E
     return apply_mask(scores, tile), factor, slope
 
 

@@ -39,6 +39,12 @@ _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
 }
 
 
+def with_content_bias(kernel: Kernel, tiles: Tiles) -> Tiles:
+    """Each score then takes three gathers, whose addresses need registers."""
+    widest = 32 if kernel == "forward" else 16
+    return tiles._replace(tile_n=min(tiles.tile_n, widest), tile_global=16, max_registers=None)
+
+
 def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int) -> Tiles:
     """`arch` is a compute capability such as 90, or the name of an AMD GPU.
 
