@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 LIBRARY = torch.library.Library("lfattn", "DEF")
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -20,6 +21,11 @@ is_profiling = torch.autograd._profiler_enabled
 
 _tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+# What Inductor's code allocates with. They skip the dispatcher.
+_ALLOCATORS: dict[str, Callable[[Any, Any, torch.dtype], Tensor]] = {
+    name: getattr(torch._C._dynamo.guards, f"_empty_strided_{name}") for name in ("cpu", "cuda")
+}
 
 _AUTOCAST_KEYS = {
     "cpu": "AutocastCPU",
@@ -50,14 +56,12 @@ _routed = _Routed()
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    """`empty_strided(shape, strides, dtype)` on the current device of that type, which Inductor's
-    code also calls without the dispatcher."""
-    if device.type in ("cpu", "cuda"):
-        direct: Any = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-        return direct
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
+    """A quick `empty_strided(shape, strides, dtype)`. On a GPU, `device` must be current."""
+
+    def empty(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return _ALLOCATORS.get(device.type, empty)
 
 
 def run_below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
@@ -69,21 +73,20 @@ def run_below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
 
 def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
     """`op(*args)`, skipping a dispatcher that would only pass it on. `tensors` are its own."""
-    if (
-        not (
-            torch.compiler.is_dynamo_compiling()
-            or torch.is_grad_enabled()
-            or forward_ad._current_level >= 0
-            or is_profiling()
-            or torch._C._is_any_autocast_enabled()
-            or torch._C._has_torch_function(tensors)
-            or torch._C._dispatch_tls_local_include_set().raw_repr() != _NO_MODES
-        )
-        and {torch._C._dispatch_keys(x).raw_repr() for x in tensors} <= _PLAIN_TENSORS
-    ):
-        with below_autograd():
-            return _IMPLEMENTATIONS[op](*args)
-    return op(*args)
+    dispatches = (
+        is_dynamo_compiling()
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or is_profiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._has_torch_function(tensors)
+        or torch._C._dispatch_tls_local_include_set().raw_repr() != _NO_MODES
+        or not {torch._C._dispatch_keys(x).raw_repr() for x in tensors} <= _PLAIN_TENSORS
+    )
+    if dispatches:
+        return op(*args)
+    with below_autograd():
+        return _IMPLEMENTATIONS[op](*args)
 
 
 def define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -93,7 +96,7 @@ def define(name: str, signature: str, real: Callable[..., Any], fake: Callable[.
     def run(*args: Any) -> Any:
         # Dynamo would trace a backend that runs under a compiled function's frame. Hiding from it
         # costs time, and at first a second to import it, so that is done only while it looks on.
-        return (hidden if _tracer() else real)(*args)
+        return (hidden if is_dynamo_compiling() or _tracer() else real)(*args)
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lfattn::{name}", fake, lib=LIBRARY)

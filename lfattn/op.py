@@ -99,7 +99,7 @@ class SlidingWindow(torch.autograd.Function):
                 constants[at] = None
                 positions.append(at)
                 tensors.append(x)
-        ctx.constants, ctx.positions = constants, tuple(positions)
+        ctx.constants, ctx.positions = constants, positions
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return out, lse

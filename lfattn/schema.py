@@ -1,6 +1,5 @@
 """The op's flat argument list, and its translation to a `Call`."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -108,12 +107,9 @@ CONTENT = _positions("bias_by_query", "bias_by_key")
 
 def differentiated(arguments: Arguments, wants_bias: bool) -> list[int]:
     """The positions of the arguments whose gradients the backward op returns, in its order."""
-    return differentiated_among(
-        tuple(at for at, x in enumerate(arguments) if x is not None), wants_bias
-    )
+    return differentiated_among([at for at, x in enumerate(arguments) if x is not None], wants_bias)
 
 
-@functools.cache
-def differentiated_among(given: tuple[int, ...], wants_bias: bool) -> list[int]:
+def differentiated_among(given: Sequence[int], wants_bias: bool) -> list[int]:
     wanted = (*PROJECTIONS, *CONTENT, BIAS) if wants_bias else (*PROJECTIONS, *CONTENT)
     return [position for position in wanted if position in given]

@@ -94,7 +94,7 @@ def test_the_host_reads_no_tensor_and_launches_little():
     bias = torch.empty(2, 5, device="meta")
     masks = Masks(flags, flags, flags)
     call = Call(inputs, Pattern(2, 2, (1, 2)), masks, inputs, bias, dropout=Dropout(0.1, seed))
-    with mock.patch.object(triton.JITFunction, "run") as launch:
+    with mock.patch.object(triton.JITFunction, "run", return_value=None) as launch:
         result = backend.forward(call)
         assert launch.call_count == 2
         backend.backward(call, Upstream(result, result.out, result.lse, True))
@@ -107,7 +107,10 @@ def test_the_host_does_not_read_a_content_bias_either():
     inputs, buckets = QKV(*qkv(device="meta")), torch.empty(5, dtype=torch.int64, device="meta")
     call = Call(inputs, Pattern(2, 2), content=lfattn.ContentBias(*inputs[:2], buckets))
     # Through `selection`, which reads the buckets for the other backends.
-    with compiler.compile_only(90), mock.patch.object(triton.JITFunction, "run") as launch:
+    with (
+        compiler.compile_only(90),
+        mock.patch.object(triton.JITFunction, "run", return_value=None) as launch,
+    ):
         with lfattn.use_backend("triton"):
             result = selection.forward(call)
             selection.backward(call, Upstream(result, result.out, None, False))

@@ -238,6 +238,19 @@ def test_a_kept_plan_serves_only_its_backend_and_hides_no_bad_input():
             lfattn.sliding_window(query, key.to("meta"), value, 4)
 
 
+def test_a_plain_training_step_is_dispatched_once():
+    counts = collections.Counter()
+    call = torch._ops.OpOverload.__call__
+
+    def counted(op, *args):
+        counts[op.name()] += 1
+        return call(op, *args)
+
+    with Gpu(90).running(), mock.patch.object(torch._ops.OpOverload, "__call__", counted):
+        step()
+    assert counts == {"lfattn::sliding_window": 1}
+
+
 def test_modes_and_lazy_views_still_go_through_the_dispatcher():
     seen = []
 

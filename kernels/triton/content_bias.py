@@ -102,7 +102,7 @@ def band_target(program, rows, transposed: tl.constexpr, config: tl.constexpr):
         wanted = rows.valid & ~is_global(program, rows.position, config)
         target = Target(_gradient_rows(program, rows, transposed), wanted)
     else:
-        target = 0
+        target = Target(0, 0)  # a Triton function can't return None
     return target
 
 
@@ -123,7 +123,7 @@ def split_target(program, split, rows, config: tl.constexpr):
             tl.store(target.rows[:, None] + column, 0.0, mask)
         finish_stores(config)
     else:
-        target = 0
+        target = Target(0, 0)  # a Triton function can't return None
     return target
 
 

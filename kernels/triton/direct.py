@@ -47,7 +47,7 @@ def _signature(launch: Launch) -> Hashable:
     return launch.kernel.fn, _kinds(numbers), config, *launch.options.items()
 
 
-def _kinds(values: Sequence[Any]) -> Hashable:
+def _kinds(values: Sequence[Any]) -> tuple[Any, ...]:
     """Triton looks at whether an int is 1, a multiple of 16, or wide. Ours are never negative."""
     return tuple(
         [
