@@ -27,21 +27,21 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
 def _band_pieces(cutter: Cutter) -> Iterator[Piece]:
     left, right, _, _, block = cutter.call.pattern
     for heads in head_runs(cutter.call.pattern, cutter.heads, cutter.key_heads):
-        step = heads.dilation
-        for rows in _row_chunks(cutter.length, step):
-            first = max(rows[0] - rows[0] % block - left * step, rows[0] % step)
-            last = rows[-1] - rows[-1] % block + block - 1 + right * step
+        dilation = heads.dilation
+        for rows in _row_chunks(cutter.length, dilation):
+            first = max(rows[0] - rows[0] % block - left * dilation, rows[0] % dilation)
+            last = rows[-1] - rows[-1] % block + block - 1 + right * dilation
             row_span = cutter.span(rows, cutter.ordinary)
-            for keys in split(range(first, min(last + 1, cutter.length), step), SCORES // ROWS):
+            for keys in split(range(first, min(last + 1, cutter.length), dilation), SCORES // ROWS):
                 yield cutter.dense_piece(
                     heads, row_span, cutter.span(keys, cutter.ordinary), "band"
                 )
 
 
-def _row_chunks(length: int, step: int) -> Iterator[range]:
+def _row_chunks(length: int, dilation: int) -> Iterator[range]:
     """Dilation is a dense band over the tokens of each residue."""
-    for residue in range(min(step, length)):
-        yield from split(range(residue, length, step), ROWS)
+    for residue in range(min(dilation, length)):
+        yield from split(range(residue, length, dilation), ROWS)
 
 
 def prepare_product(product: Product) -> None:
@@ -49,20 +49,20 @@ def prepare_product(product: Product) -> None:
 
 
 def multiply(product: Product) -> None:
-    mode, (first, columns, step), a, b, out, scale = product
+    mode, (first, columns, dilation), a, b, out, scale = product
     length, dtype = a.shape[2], product.accumulate_dtype
     total = torch.zeros_like(out, dtype=dtype)
-    for rows in _row_chunks(length, step):
-        i = slice(rows.start, rows.stop, step)
+    for rows in _row_chunks(length, dilation):
+        i = slice(rows.start, rows.stop, dilation)
         for diagonals in split(range(first, first + columns), SCORES // ROWS):
             # The chunk's keys, of which those from `skip` on are in the sequence.
-            start = rows.start + diagonals.start * step
-            width, skip = len(rows) + len(diagonals) - 1, max(-(start // step), 0)
-            keys = range(start, min(start + width * step, length), step)[skip:]
+            start = rows.start + diagonals.start * dilation
+            width, skip = len(rows) + len(diagonals) - 1, max(-(start // dilation), 0)
+            keys = range(start, min(start + width * dilation, length), dilation)[skip:]
             if not keys:
                 continue
             j, c = (
-                slice(keys.start, keys.stop, step),
+                slice(keys.start, keys.stop, dilation),
                 slice(diagonals.start - first, diagonals.stop - first),
             )
             block = total.new_zeros(*a.shape[:2], len(rows), width)

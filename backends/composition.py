@@ -37,16 +37,16 @@ class Composition(NamedTuple):
         everyone = cutter.span(range(length), cutter.ordinary)
         i = everyone.positions[:, :, None]
         for run in head_runs(call.pattern, cutter.heads, cutter.key_heads):
-            step = run.dilation
-            reach = (length - 1) // step
+            dilation = run.dilation
+            reach = (length - 1) // dilation
             lowest = -min(left + block - 1, reach)
             highest = 0 if causal else min(right + block - 1, reach)
             rows = len(call.qkv.query) * length
             width = max(min(COLUMNS, SCORES // (rows * cutter.heads // cutter.key_heads)), FEWEST)
             for first in range(lowest, highest + 1, width):
-                band = Band(first, min(width, highest + 1 - first), step)
-                j = i + step * torch.arange(first, first + band.columns, device=i.device)
-                inside = cutter.in_band(i, j, step) & (j >= 0) & (j < length)
+                band = Band(first, min(width, highest + 1 - first), dilation)
+                j = i + dilation * torch.arange(first, first + band.columns, device=i.device)
+                inside = cutter.in_band(i, j, dilation) & (j >= 0) & (j < length)
                 allowed = cutter.allowed(
                     i, j.clamp(0, length - 1), inside, cutter.ordinary, cutter.ordinary
                 )

@@ -17,12 +17,12 @@ def prepare_product(product: Product) -> None:
 
 
 def multiply(product: Product) -> None:
-    mode, (first, columns, step), a, b, out, scale = product
+    mode, (first, columns, dilation), a, b, out, scale = product
     length, dtype = a.shape[2], product.accumulate_dtype
     a, b, total = a.to(dtype), b.to(dtype), torch.zeros_like(out, dtype=dtype)
-    reach = (length - 1) // step
+    reach = (length - 1) // dilation
     for diagonal in range(max(first, -reach), min(first + columns, reach + 1)):
-        column, offset = diagonal - first, diagonal * step
+        column, offset = diagonal - first, diagonal * dilation
         i = slice(max(-offset, 0), length - max(offset, 0))
         j = slice(max(offset, 0), length - max(-offset, 0))
         if mode == "scores":

@@ -155,11 +155,11 @@ class Cutter:
             heads, rows, keys, j, self.allowed(i, j, seen, *live), kind == "rows", products
         )
 
-    def in_band(self, i: Tensor, j: Tensor, step: int) -> Tensor:
+    def in_band(self, i: Tensor, j: Tensor, dilation: int) -> Tensor:
         """For rows and keys of the same residue."""
         left, right, _, _, block = self.call.pattern
         ahead = j - (i - i % block)
-        return (ahead >= -left * step) & (ahead < block + right * step)
+        return (ahead >= -left * dilation) & (ahead < block + right * dilation)
 
     def allowed(
         self, i: Tensor, j: Tensor, seen: Tensor, live_rows: Tensor | None, live_keys: Tensor | None

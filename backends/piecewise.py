@@ -109,15 +109,15 @@ def _merge(call: Call, piece: Piece, result: Result) -> None:
     qkv, scores, _, dropout = _score(call, piece)
     out, lse = result.out[:, piece.heads.query], result.lse[:, piece.heads.query, :, None]
     old_lse = piece.rows.take(lse, -math.inf)
-    peak = torch.maximum(scores.amax(3, keepdim=True), old_lse)
-    peak = peak.where(peak != -math.inf, 0)
-    weights, old_weight = _exp(scores.sub_(peak)), (old_lse - peak).exp()
-    total = weights.sum(3, keepdim=True) + old_weight
+    row_max = torch.maximum(scores.amax(3, keepdim=True), old_lse)
+    row_max = row_max.where(row_max != -math.inf, 0)
+    weights, old_weight = _exp(scores.sub_(row_max)), (old_lse - row_max).exp()
+    row_sum = weights.sum(3, keepdim=True) + old_weight
     if dropout is not None:
         weights *= dropout
     merged = piece.product("context", weights, qkv.value).addcmul_(piece.rows.take(out), old_weight)
-    piece.rows.put(out, merged.div_(total.where(total != 0, 1)))
-    piece.rows.put(lse, peak + total.log())
+    piece.rows.put(out, merged.div_(row_sum.where(row_sum != 0, 1)))
+    piece.rows.put(lse, row_max + row_sum.log())
 
 
 def _merge_native(call: Call, piece: Piece, result: Result) -> None:
@@ -150,14 +150,14 @@ def _differentiate(call: Call, piece: Piece, upstream: Upstream, grads: Gradient
 
     lse, grad_out = of_rows(upstream.result.lse[..., None]), of_rows(upstream.grad_out)
     weights = _exp(scores.sub_(lse.where(lse != -math.inf, 0)))
-    baseline = (grad_out * of_rows(upstream.result.out)).sum(3, keepdim=True)
+    delta = (grad_out * of_rows(upstream.result.out)).sum(3, keepdim=True)
     if upstream.grad_lse is not None:
-        baseline -= of_rows(upstream.grad_lse[..., None])
+        delta -= of_rows(upstream.grad_lse[..., None])
 
     grad_weights = piece.product("scores", grad_out, qkv.value)
     if dropout is not None:
         grad_weights *= dropout
-    grad_scores = grad_weights.sub_(baseline).mul_(weights)
+    grad_scores = grad_weights.sub_(delta).mul_(weights)
     if dropout is not None:
         weights *= dropout
     if grads.bias is not None:

@@ -11,7 +11,7 @@ from lfattn.backends.tokens import Globals, Tokens
 from lfattn.band import Product, tile_count
 from lfattn.call import QKV, Call, Gradients, Result, Upstream
 from lfattn.kernels.tvm.cpu import launch, library, threads
-from lfattn.kernels.tvm.cpu.interface import GLOBAL, ORDINARY, SQUARE, Inputs
+from lfattn.kernels.tvm.cpu.interface import BAND_TILE, GLOBAL, ORDINARY, Inputs
 from lfattn.layout import empty_heads, readable
 
 _NO_KINDS, _NO_TABLE = launch.empty(2, torch.uint8), launch.empty(2, torch.int64)
@@ -32,7 +32,7 @@ def prepare_product(product: Product) -> None:
 def multiply(product: Product) -> None:
     mode, band, a, b, out, scale = product
     batch, heads, length, _ = b.shape
-    tiles = tile_count(length, band.step, SQUARE)
+    tiles = tile_count(length, band.dilation, BAND_TILE)
     arguments = (readable(a), readable(b), out, *band, scale, tiles)
     work = b.numel() * band.columns // 2
     launch.run_tasks(library.kernel(mode, a.dtype), arguments, batch * heads * tiles, work)
@@ -47,48 +47,57 @@ def forward(call: Call) -> Result:
         launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS), heads)
         return result
 
-    shape = (batch, -(-length // inputs.stripe), heads, tokens.globals.positions.shape[1])
-    partial, partial_lse = lse.new_zeros(*shape, out.shape[3]), lse.new_full(shape, -math.inf)
-    for part in _launches(call, inputs):
+    shape = (batch, -(-length // inputs.split_length), heads, tokens.globals.positions.shape[1])
+    partial_out = lse.new_zeros(*shape, out.shape[3])
+    partial_lse = lse.new_full(shape, -math.inf)
+    for each in _launches(call, inputs):
         launch.run(
-            kernel, part, (out, lse, partial.flatten(0, 1), partial_lse.flatten(0, 1)), heads
+            kernel, each, (out, lse, partial_out.flatten(0, 1), partial_lse.flatten(0, 1)), heads
         )
     merged_lse = partial_lse.logsumexp(1, keepdim=True)
-    shares = (partial_lse - merged_lse.where(merged_lse != -math.inf, 0)).exp_()
+    weights = (partial_lse - merged_lse.where(merged_lse != -math.inf, 0)).exp_()
     rows = _Rows(tokens.globals)
-    rows.put(out, partial.mul_(shares[..., None]).sum(1))
+    rows.put(out, partial_out.mul_(weights[..., None]).sum(1))
     rows.put(lse, merged_lse[:, 0])
     return result
 
 
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    batch, heads, length, size = call.qkv.query.shape
-    _, key_heads, _, value_size = call.qkv.value.shape
+    batch, heads, length, head_dim = call.qkv.query.shape
+    _, kv_heads, _, head_dim_v = call.qkv.value.shape
     kernel, tokens = library.kernel("backward", call.qkv.query.dtype), Tokens.of(call.masks)
     (out, lse), grad_out, grad_lse, wants_bias = upstream
     given = [readable(x) for x in (out, grad_out, lse)]
     given.append(_NO_ROWS if grad_lse is None else readable(grad_lse))
-    inputs = _inputs(call, tokens, key_heads, backward=True)
-    slots = batch * -(-length // inputs.stripe)
-    of_bias = lse.new_zeros(slots, *inputs.bias.shape) if wants_bias else _NO_ROWS
+    inputs = _inputs(call, tokens, kv_heads, backward=True)
+    num_splits = batch * -(-length // inputs.split_length)
+    partial_bias = lse.new_zeros(num_splits, *inputs.bias.shape) if wants_bias else _NO_ROWS
     grads = QKV(*map(empty_heads, call.qkv))
-    special = call.global_qkv and QKV(*map(empty_heads, call.global_qkv))
+    global_grads = call.global_qkv and QKV(*map(empty_heads, call.global_qkv))
     # The kernel writes all but these.
-    for unwritten in special[: 1 if tokens.globals else 3] if special else ():
+    for unwritten in global_grads[: 1 if tokens.globals else 3] if global_grads else ():
         unwritten.zero_()
 
     if tokens.globals is None:
-        launch.run(kernel, inputs, (*given, *grads, *[_NO_PARTIAL] * 3, of_bias), key_heads)
+        launch.run(kernel, inputs, (*given, *grads, *[_NO_PARTIAL] * 3, partial_bias), kv_heads)
     else:
         count = tokens.globals.positions.shape[1]
-        shapes = ((heads, count, size), (key_heads, count, size), (key_heads, count, value_size))
-        partials = [lse.new_zeros(slots, *shape) for shape in shapes]
-        for part, target in zip(_launches(call, inputs), (grads, special or grads), strict=False):
-            launch.run(kernel, part, (*given, *target, *partials, of_bias), key_heads)
+        shapes = (
+            (heads, count, head_dim),
+            (kv_heads, count, head_dim),
+            (kv_heads, count, head_dim_v),
+        )
+        partials = [lse.new_zeros(num_splits, *shape) for shape in shapes]
+        for each, target in zip(
+            _launches(call, inputs), (grads, global_grads or grads), strict=False
+        ):
+            launch.run(kernel, each, (*given, *target, *partials, partial_bias), kv_heads)
         rows = _Rows(tokens.globals)
-        for total, partial in zip(((special or grads).query, *grads[1:]), partials, strict=True):
-            rows.put(total, partial.unflatten(0, (batch, -1)).sum(1), add=True)
-    return Gradients(grads, special, of_bias.sum(0) if wants_bias else None)
+        for grad, partial in zip(
+            ((global_grads or grads).query, *grads[1:]), partials, strict=True
+        ):
+            rows.put(grad, partial.unflatten(0, (batch, -1)).sum(1), add=True)
+    return Gradients(grads, global_grads, partial_bias.sum(0) if wants_bias else None)
 
 
 class _Rows:
@@ -112,47 +121,52 @@ def _inputs(call: Call, tokens: Tokens, task_heads: int, backward: bool) -> Inpu
     kinds = None if tokens.real is None else tokens.real.to(torch.uint8)
     if found is not None:
         kinds = found.mask.to(torch.uint8).add_(1 if kinds is None else kinds)
-    tables = (*(tokens.documents or (None, None)), *(found[1:] if found else (None, None)))
-    most_stripes = _most_stripes(length, batch * task_heads, found)
-    return Inputs._make(
-        (
-            *map(readable, call.qkv),
-            _dilation(pattern.per_head(heads)),
-            _NO_KINDS if kinds is None else readable(kinds),
-            *(_NO_TABLE if table is None else readable(table) for table in tables),
-            _NO_BIAS if call.bias is None else readable(call.bias.float()),
-            pattern.left,
-            pattern.right,
-            int(pattern.causal),
-            pattern.block,
-            call.score_scale,
-            call.softcap or 0.0,
-            *(
-                (1, int(dropout.seed), *dropout[2:], dropout.threshold, dropout.gain)
-                if dropout
-                else (0, 0, 0, 0, 0, 1.0)
-            ),
-            ORDINARY,
-            launch.stripe(call, batch * task_heads, backward, most_stripes),
-        )
+    documents = tokens.documents
+    max_splits = _max_splits(length, batch * task_heads, found)
+    query, key, value = map(readable, call.qkv)
+    return Inputs(
+        query=query,
+        key=key,
+        value=value,
+        dilation=_dilation(pattern.per_head(heads)),
+        token_kind=_NO_KINDS if kinds is None else readable(kinds),
+        document_first=readable(documents.first) if documents else _NO_TABLE,
+        document_last=readable(documents.last) if documents else _NO_TABLE,
+        global_rank=readable(found.rank) if found else _NO_TABLE,
+        global_positions=readable(found.positions) if found else _NO_TABLE,
+        bias=_NO_BIAS if call.bias is None else readable(call.bias.float()),
+        left=pattern.left,
+        right=pattern.right,
+        causal=int(pattern.causal),
+        block=pattern.block,
+        scale=call.score_scale,
+        softcap=call.softcap or 0.0,
+        has_dropout=int(dropout is not None),
+        seed=int(dropout.seed) if dropout else 0,
+        first_example=dropout.first_example if dropout else 0,
+        first_head=dropout.first_head if dropout else 0,
+        dropout_threshold=dropout.threshold if dropout else 0,
+        dropout_scale=dropout.gain if dropout else 1.0,
+        row_kinds=ORDINARY,
+        split_length=launch.split_length(call, batch * task_heads, backward, max_splits),
     )
 
 
 def _launches(call: Call, inputs: Inputs) -> list[Inputs]:
     """For a call with global tokens."""
     if call.global_qkv is None:
-        return [inputs._replace(rows=ORDINARY | GLOBAL)]
+        return [inputs._replace(row_kinds=ORDINARY | GLOBAL)]
     query, key, value = map(readable, call.global_qkv)
-    return [inputs, inputs._replace(query=query, key=key, value=value, rows=GLOBAL)]
+    return [inputs, inputs._replace(query=query, key=key, value=value, row_kinds=GLOBAL)]
 
 
-def _most_stripes(length: int, heads: int, found: Globals | None) -> int:
-    """Each stripe keeps a partial result for every global token, and these must stay small."""
+def _max_splits(length: int, heads: int, found: Globals | None) -> int:
+    """Each split keeps a partial result for every global token, and these must stay small."""
     if found is None:
         return length
     return max(length // (8 * found.positions.shape[1]), -(-torch.get_num_threads() // heads))
 
 
 @functools.lru_cache(maxsize=256)
-def _dilation(steps: tuple[int, ...]) -> Tensor:
-    return torch.tensor(steps, dtype=torch.int64, device="cpu")
+def _dilation(per_head: tuple[int, ...]) -> Tensor:
+    return torch.tensor(per_head, dtype=torch.int64, device="cpu")

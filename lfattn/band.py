@@ -12,11 +12,11 @@ MODES: tuple[Mode, ...] = ("scores", "context", "transposed")
 
 
 class Band(NamedTuple):
-    """Column `c` of row `i` stands for key `i + (first + c) * step`."""
+    """Column `c` of row `i` stands for key `i + (first + c) * dilation`."""
 
     first: int
     columns: int
-    step: int = 1
+    dilation: int = 1
 
 
 class Product(NamedTuple):
@@ -37,15 +37,15 @@ class Product(NamedTuple):
 Multiply = Callable[[Product], None]
 
 
-def runs_of(steps: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
+def runs_of(dilations: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
     """Each run of heads that have the same dilation, and that dilation."""
     start = 0
-    for step, run in itertools.groupby(steps):
+    for dilation, run in itertools.groupby(dilations):
         stop = start + len(list(run))
-        yield slice(start, stop), step
+        yield slice(start, stop), dilation
         start = stop
 
 
-def tile_count(length: int, step: int, tile: int) -> int:
-    """Tiles of `tile` tokens that cover each residue of `step`, as many for each as the longest."""
-    return step * -(-length // (step * tile))
+def tile_count(length: int, dilation: int, tile: int) -> int:
+    """Tiles of `tile` tokens that cover each residue, as many for each as for the longest."""
+    return dilation * -(-length // (dilation * tile))

@@ -21,7 +21,9 @@ def test_every_register_tile_is_right(monkeypatch, level):
     here = library.PROCESSORS[library.host()]
     name = f"{level}-on-host"
     monkeypatch.setitem(
-        library.PROCESSORS, name, here._replace(shape=library.PROCESSORS[level].shape)
+        library.PROCESSORS,
+        name,
+        here._replace(register_tile=library.PROCESSORS[level].register_tile),
     )
     monkeypatch.setattr(library, "host", lambda: name)
     sample = Sample(dataclasses.replace(EVERYTHING, length=700, size=21, value_size=40))
@@ -37,10 +39,10 @@ def test_every_register_tile_is_right(monkeypatch, level):
     ],
 )
 def test_every_instruction_set_gets_vector_code(level, triple, instruction):
-    target, shape = library.PROCESSORS[level]
+    target, tile = library.PROCESSORS[level]
     builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
-    module = builder.build(Variant("forward", "float16", shape), dict(target, mtriple=triple))
-    assert len(re.findall(instruction, module.inspect_source("asm"))) >= shape.rows * shape.vectors
+    module = builder.build(Variant("forward", "float16", tile), dict(target, mtriple=triple))
+    assert len(re.findall(instruction, module.inspect_source("asm"))) >= tile.rows * tile.vectors
 
 
 @pytest.mark.parametrize("count", [1, 3, 8])
@@ -51,7 +53,7 @@ def test_any_thread_count(count):
     compare(sample, sample.run("tvm"))
 
 
-def test_a_head_longer_than_one_stretch():
+def test_a_head_longer_than_one_section():
     torch.set_num_threads(1)
     case = Case(9000, (70, 40), 1, 1, 2, dilation=(1, 3), global_share=0.001, bias_reach=5)
     # Too long for `dense`, so `chunks` in float64 is the reference.

@@ -10,47 +10,57 @@ from lfattn.kernels.tvm.cpu.packing import Packer, storage_type
 from lfattn.kernels.tvm.cpu.simd import Simd
 from lfattn.kernels.tvm.ir import Expr, T, let, scalar_argument, tensor_argument
 
+_TABLES = {
+    "token_kind": "uint8",
+    "document_first": "int64",
+    "document_last": "int64",
+    "global_rank": "int64",
+    "global_positions": "int64",
+    "bias": "float32",
+}
+_FLOATS = ("scale", "softcap", "dropout_scale")
+
 
 class Task(NamedTuple):
-    """A stripe of one head's tokens."""
+    """One split of one head's tokens."""
 
     batch: Expr
     head: Expr
-    slot: Expr  # batch * stripes + stripe: the task's place in the tensors of partial results
+    split: (
+        Expr  # counted through the whole batch: the task's place in the tensors of partial results
+    )
     begin: Expr
     end: Expr
 
 
 class Arguments:
     def __init__(self, dtype: str) -> None:
-        names = ("batch", "heads", "key_heads", "length", "size", "value_size")
-        self.batch, self.heads, self.key_heads, self.length, self.size, self.value_size = (
-            ir.symbol(name) for name in names
-        )
         self.dtype = dtype
-        table = (None, None)
-        declared = (
-            self.per_token("query", self.heads, self.size),
-            self.per_token("key", self.key_heads, self.size),
-            self.per_token("value", self.key_heads, self.value_size),
-            tensor_argument("dilation", "int64", (self.heads,)),
-            tensor_argument("kind", "uint8", table),
-            *(tensor_argument(name, "int64", table) for name in Inputs._fields[5:9]),
-            tensor_argument("bias", "float32", table),
-            *(
-                scalar_argument(
-                    name, "float32" if name in ("scale", "softcap", "gain") else "int64"
-                )
-                for name in Inputs._fields[10:]
-            ),
+        self.batch, self.heads, self.kv_heads, self.length = map(
+            ir.symbol, ("batch", "heads", "kv_heads", "length")
         )
-        self.inputs = Inputs._make(declared)
+        self.head_dim, self.head_dim_v = ir.symbol("head_dim"), ir.symbol("head_dim_v")
+        tensors = {
+            "query": (storage_type(dtype), self._shape(self.heads, self.head_dim)),
+            "key": (storage_type(dtype), self._shape(self.kv_heads, self.head_dim)),
+            "value": (storage_type(dtype), self._shape(self.kv_heads, self.head_dim_v)),
+            "dilation": ("int64", (self.heads,)),
+            **{name: (element, (None, None)) for name, element in _TABLES.items()},
+        }
+        self.inputs = Inputs._make(
+            tensor_argument(name, *tensors[name])
+            if name in tensors
+            else scalar_argument(name, "float32" if name in _FLOATS else "int64")
+            for name in Inputs._fields
+        )
         self.has_globals = _given(self.inputs.global_rank)
         self.has_bias = _given(self.inputs.bias)
 
-    def per_token(self, name: str, heads: Expr, width: Expr) -> ir.Buffer:
-        shape = (self.batch, heads, self.length, width)
-        return tensor_argument(name, storage_type(self.dtype), shape)
+    def per_token(self, name: str, heads: Expr, head_dim: Expr) -> ir.Buffer:
+        return tensor_argument(name, storage_type(self.dtype), self._shape(heads, head_dim))
+
+    def _shape(self, heads: Expr, head_dim: Expr) -> tuple[Expr, ...]:
+        return self.batch, heads, self.length, head_dim
 
     def finish(self, simd: Simd) -> Packer:
         """Declare the last arguments: one thread's scratch, and the tasks that it is to run."""
@@ -64,20 +74,19 @@ class Arguments:
 
         With too little, nothing runs: that is how the launcher asks.
         """
-        stripe = self.inputs.stripe
-        stripes = let(ir.ceil_div(self.length, stripe))
+        split_length = self.inputs.split_length
+        num_splits = let(ir.ceil_div(self.length, split_length))
         with ir.when(ir.shape(packer.scratch)[0] >= packer.used):
             with ir.loop(self.first_task, self.last_task) as task:
-                lane, index = let(ir.div(task, stripes)), let(ir.mod(task, stripes))
-                batch, begin = let(ir.div(lane, heads)), let(index * stripe)
-                end = let(T.min(begin + stripe, self.length))
-                yield Task(
-                    batch, let(ir.mod(lane, heads)), let(batch * stripes + index), begin, end
-                )
+                batch_head, index = let(ir.div(task, num_splits)), let(ir.mod(task, num_splits))
+                batch, begin = let(ir.div(batch_head, heads)), let(index * split_length)
+                end = let(T.min(begin + split_length, self.length))
+                head, split = let(ir.mod(batch_head, heads)), let(batch * num_splits + index)
+                yield Task(batch, head, split, begin, end)
         T.Return(packer.used)
 
-    def kind(self, batch: Expr, position: Expr) -> Expr:
-        kind = self.inputs.kind
+    def token_kind(self, batch: Expr, position: Expr) -> Expr:
+        kind = self.inputs.token_kind
         return T.if_then_else(_given(kind), ir.i32(kind[batch, position]), ORDINARY)
 
     def document(self, batch: Expr, position: Expr) -> tuple[Expr, Expr]:
@@ -91,9 +100,8 @@ class Arguments:
     def globals_within(self, batch: Expr, first: Expr, last: Expr) -> tuple[Expr, Expr]:
         """The half-open range of `global_positions` that lies from `first` to `last`."""
         rank, first = self.inputs.global_rank, let(first)
-        return rank[batch, first] - ir.i64(self.kind(batch, first) == GLOBAL), rank[
-            batch, let(last)
-        ]
+        before = rank[batch, first] - ir.i64(self.token_kind(batch, first) == GLOBAL)
+        return before, rank[batch, let(last)]
 
 
 def _given(table: ir.Buffer) -> Expr:

@@ -1,16 +1,16 @@
 """The fused backward, in one pass and without atomics.
 
-A task owns a stretch of tokens of one key head, and alone writes their gradients, as queries and
-as keys. A score with both ends in the stretch takes five products. One that crosses its edge is
+A task owns a split of the tokens of one key head, and alone writes their gradients, as queries and
+as keys. A score with both ends in the split takes five products. One that crosses its edge is
 computed on both sides, each for its own gradient. Global tokens meet every task, so their
 gradients are left as one partial sum for each.
 
-Arguments after `Inputs`:
+Arguments after `Inputs`, with S = B * splits:
     out, grad_out (B, H, N, Dv);  lse (B, H, N);  grad_lse the same, or empty
     grad_query, grad_key, grad_value     for global rows, only the last two are written
-    partial_query (slots, H, G, D)       added to for global rows
-    partial_key, partial_value (slots, Hkv, G, ...)     added to for ordinary rows
-    partial_bias (slots, H, 2R + 1)      added to, unless empty
+    partial_query (S, H, G, D)           added to for global rows
+    partial_key, partial_value (S, Hkv, G, ...)     added to for ordinary rows
+    partial_bias (S, H, 2R + 1)          added to, unless empty
 """
 
 import math
@@ -18,69 +18,73 @@ import math
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.interface import Variant
+from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
 from lfattn.kernels.tvm.cpu.simd import Simd
-from lfattn.kernels.tvm.cpu.walk import Block, Chunk, Tile, Walk
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, when
 
-STRETCH = 4096  # the most tokens whose key gradients a thread holds in float32
+# A split is taken in sections of at most this many tokens, whose dK and dV are held in float32.
+SECTION = 4096
 
 
 class KeyGradient:
-    """The gradient of the keys, or of the values: summed for a chunk, then for a stretch."""
+    """dK or dV: accumulated for a tile of keys, then for a section."""
 
-    def __init__(self, walk: Walk, tensor: ir.Buffer, partial: ir.Buffer, pitch: Expr) -> None:
-        self.walk, self.packer, self.simd = walk, walk.packer, walk.packer.simd
-        self.tensor, self.partial, self.pitch = tensor, partial, pitch
-        self.of_chunk = self.packer.allocate(walk.key_rows * pitch)
-        self.of_stretch = self.packer.allocate(T.min(walk.arguments.inputs.stripe, STRETCH) * pitch)
+    def __init__(
+        self, schedule: Schedule, tensor: ir.Buffer, partial: ir.Buffer, stride: Expr
+    ) -> None:
+        self.schedule, self.packer, self.simd = schedule, schedule.packer, schedule.packer.simd
+        self.tensor, self.partial, self.stride = tensor, partial, stride
+        self.tile_acc = self.packer.allocate(schedule.padded_tile_n * stride)
+        section_length = T.min(schedule.arguments.inputs.split_length, SECTION)
+        self.section_acc = self.packer.allocate(section_length * stride)
 
-    def add_tile(self, j: Expr, weights: Array, rows: Array) -> None:
-        """For the register tile at key `j`: += weights (keys, queries) @ rows (queries, width)."""
-        simd, pitch = self.simd, self.pitch
-        with loop(ir.div(pitch, 2 * simd.lanes)) as pair:
+    def accumulate(self, j: Expr, p: Array, rows: Array) -> None:
+        """For the register tile at key `j`: += p (keys, tile_m) @ rows (tile_m, head_dim)."""
+        simd, stride = self.simd, self.stride
+        with loop(ir.div(stride, 2 * simd.lanes)) as pair:
             column = let(pair * 2 * simd.lanes)
-            target = self.of_chunk.at(let(j * pitch + column))
-            sums = simd.product(
-                simd.tile,
-                lambda r, k: weights[(j + r) * simd.tile + k],
-                lambda k, v: simd.load(rows, k * pitch + column + v * simd.lanes),
-                lambda r, v: simd.load(target, r * pitch + v * simd.lanes),
+            target = self.tile_acc.at(let(j * stride + column))
+            acc = simd.microkernel(
+                simd.tile_m,
+                lambda r, k: p[(j + r) * simd.tile_m + k],
+                lambda k, v: simd.load(rows, k * stride + column + v * simd.lanes),
+                lambda r, v: simd.load(target, r * stride + v * simd.lanes),
                 vectors=2,
             )
-            simd.store_tile(target, pitch, sums)
+            simd.store_tile(target, stride, acc)
 
-    def close_chunk(self, stretch: Task, chunk: Chunk) -> None:
-        simd, pitch = self.simd, self.pitch
-        with loop(chunk.count) as j:
-            row = self.of_chunk.at(let(j * pitch))
-            with when(chunk.listed):
-                index = (stretch.slot, stretch.head, chunk.first + j)
+    def flush_tile(self, section: Task, keys: KeyTile) -> None:
+        simd, stride = self.simd, self.stride
+        with loop(keys.count) as j:
+            row = self.tile_acc.at(let(j * stride))
+            with when(keys.is_global):
+                index = (section.split, section.head, keys.first + j)
                 self.packer.write(self.partial, index, row, add=True)
-            with when(ir.negate(chunk.listed)):
-                token = i64(self.walk.key_position[j]) - stretch.begin
-                total = self.of_stretch.at(let(token * pitch))
-                with loop(ir.div(pitch, simd.lanes)) as v:
+            with when(ir.negate(keys.is_global)):
+                token = i64(self.schedule.key_position[j]) - section.begin
+                acc = self.section_acc.at(let(token * stride))
+                with loop(ir.div(stride, simd.lanes)) as v:
                     at = v * simd.lanes
-                    simd.store(total, at, simd.load(total, at) + simd.load(row, at))
+                    simd.store(acc, at, simd.load(acc, at) + simd.load(row, at))
 
-    def close_stretch(self, stretch: Task) -> None:
-        with loop(stretch.begin, stretch.end) as token:
-            row = self.of_stretch.at(let((token - stretch.begin) * self.pitch))
-            self.packer.write(self.tensor, (stretch.batch, stretch.head, token), row)
+    def flush_section(self, section: Task) -> None:
+        with loop(section.begin, section.end) as token:
+            row = self.section_acc.at(let((token - section.begin) * self.stride))
+            self.packer.write(self.tensor, (section.batch, section.head, token), row)
 
 
 class Backward:
     def __init__(self, variant: Variant) -> None:
-        self.simd = simd = Simd(variant.shape)
+        self.simd = simd = Simd(variant.register_tile)
         self.arguments = a = Arguments(variant.dtype)
-        self.out = a.per_token("out", a.heads, a.value_size)
-        self.grad_out = a.per_token("grad_out", a.heads, a.value_size)
+        self.out = a.per_token("out", a.heads, a.head_dim_v)
+        self.grad_out = a.per_token("grad_out", a.heads, a.head_dim_v)
         self.lse = ir.tensor_argument("lse", "float32", (a.batch, a.heads, a.length))
         self.grad_lse = ir.tensor_argument("grad_lse", "float32", (None,) * 3)
-        self.grad_query = a.per_token("grad_query", a.heads, a.size)
-        grad_key = a.per_token("grad_key", a.key_heads, a.size)
-        grad_value = a.per_token("grad_value", a.key_heads, a.value_size)
+        self.grad_query = a.per_token("grad_query", a.heads, a.head_dim)
+        grad_key = a.per_token("grad_key", a.kv_heads, a.head_dim)
+        grad_value = a.per_token("grad_value", a.kv_heads, a.head_dim_v)
         self.partial_query, partial_key, partial_value = (
             ir.tensor_argument(f"partial_{name}", "float32", (None,) * 4)
             for name in ("query", "key", "value")
@@ -88,138 +92,133 @@ class Backward:
         self.partial_bias = ir.tensor_argument("partial_bias", "float32", (None,) * 3)
         self.packer = packer = a.finish(simd)
 
-        self.walk = walk = Walk(a, packer, halo=True)
-        self.scorer = scorer = Scorer(walk)
-        self.grad_scores, self.slopes = scorer.new_tile(), scorer.new_tile()
-        self.staging = packer.allocate(simd.tile * T.max(walk.pitch, walk.value_pitch))
-        # The products need a block's queries and output gradients both in rows and in lanes.
-        self.query_rows, self.query_lanes, self.query_sums = (
-            packer.allocate(walk.rows * walk.pitch) for _ in range(3)
-        )
-        self.grad_rows, self.grad_lanes = (
-            packer.allocate(walk.rows * walk.value_pitch) for _ in range(2)
-        )
-        self.row_lse, self.baseline = Array.local(walk.rows), Array.local(walk.rows)
-        self.of_keys = KeyGradient(walk, grad_key, partial_key, walk.pitch)
-        self.of_values = KeyGradient(walk, grad_value, partial_value, walk.value_pitch)
+        self.schedule = schedule = Schedule(a, packer, halo=True)
+        self.scorer = scorer = Scorer(schedule)
+        rows, dim, dim_v = schedule.panel_rows, schedule.padded_head_dim, schedule.padded_head_dim_v
+        self.ds, self.softcap_slope = scorer.new_tile(), scorer.new_tile()
+        self.staging = packer.allocate(simd.tile_m * T.max(dim, dim_v))
+        # The products need a panel's Q and dO both as (tile_m, D) and, in `_t`, as (D, tile_m).
+        self.q, self.q_t, self.dq_acc = (packer.allocate(rows * dim) for _ in range(3))
+        self.do, self.do_t = (packer.allocate(rows * dim_v) for _ in range(2))
+        self.row_lse, self.delta = Array.local(rows), Array.local(rows)
+        self.dk = KeyGradient(schedule, grad_key, partial_key, dim)
+        self.dv = KeyGradient(schedule, grad_value, partial_value, dim_v)
 
     def emit(self) -> None:
-        a, both = self.arguments, (self.of_keys, self.of_values)
-        group = let(ir.div(a.heads, a.key_heads))
-        with a.tasks(a.key_heads, self.packer) as task:
-            with loop(ir.ceil_div(task.end - task.begin, STRETCH)) as index:
-                begin = let(task.begin + index * STRETCH)
-                stretch = task._replace(begin=begin, end=let(T.min(begin + STRETCH, task.end)))
-                for part in both:
-                    self.simd.fill(part.of_stretch, (stretch.end - begin) * part.pitch, 0.0)
+        a = self.arguments
+        group = let(ir.div(a.heads, a.kv_heads))
+        with a.tasks(a.kv_heads, self.packer) as task:
+            with loop(ir.ceil_div(task.end - task.begin, SECTION)) as index:
+                begin = let(task.begin + index * SECTION)
+                section = task._replace(begin=begin, end=let(T.min(begin + SECTION, task.end)))
+                for grad in (self.dk, self.dv):
+                    self.simd.fill(grad.section_acc, (section.end - begin) * grad.stride, 0.0)
                 with loop(task.head * group, (task.head + 1) * group) as head:
-                    self._query_head(stretch._replace(head=let(head)), stretch)
-                for part in both:
-                    part.close_stretch(stretch)
+                    self._query_head(section._replace(head=let(head)), section)
+                for grad in (self.dk, self.dv):
+                    grad.flush_section(section)
 
-    def _query_head(self, task: Task, stretch: Task) -> None:
-        walk, both = self.walk, (self.of_keys, self.of_values)
-        with walk.blocks(task) as block:
-            self.scorer.hash_rows(task, block)
-            with walk.row_tiles(block) as row:
-                self._open(task, row)
-            with walk.chunks(task, block) as chunk:
-                self.scorer.hash_keys(task, chunk)
-                for part in both:
-                    self.simd.fill(part.of_chunk, (chunk.count + self.simd.rows) * part.pitch, 0.0)
-                with walk.tiles(block, chunk) as tile:
-                    self._step(task, block, chunk, tile)
-                with when(chunk.owned):
-                    for part in both:
-                        part.close_chunk(stretch, chunk)
-            with when(block.owned), walk.row_tiles(block) as row:
-                self._close(task, block, row)
+    def _query_head(self, task: Task, section: Task) -> None:
+        simd, schedule, dropout = self.simd, self.schedule, self.scorer.dropout
+        with schedule.panels(task) as panel:
+            dropout.hash_rows(task, panel)
+            with schedule.query_tiles(panel) as row:
+                self._prologue(task, row)
+            with schedule.key_tiles(task, panel) as keys:
+                dropout.hash_keys(task, keys)
+                for grad in (self.dk, self.dv):
+                    simd.fill(grad.tile_acc, (keys.count + simd.rows) * grad.stride, 0.0)
+                with schedule.tiles(panel, keys) as tile:
+                    self._tile_gradients(task, panel, keys, tile)
+                with when(keys.owned):
+                    for grad in (self.dk, self.dv):
+                        grad.flush_tile(section, keys)
+            with when(panel.owned), schedule.query_tiles(panel) as row:
+                self._epilogue(task, panel, row)
 
-    def _open(self, task: Task, row: Expr) -> None:
-        simd, walk, packer, inputs = self.simd, self.walk, self.packer, self.arguments.inputs
-        pitch, value_pitch = walk.pitch, walk.value_pitch
-        queries, grads = self.query_rows.at(row * pitch), self.grad_rows.at(row * value_pitch)
-        walk.read_tile(queries, pitch, inputs.query, task, row, inputs.scale)
-        walk.read_tile(grads, value_pitch, self.grad_out, task, row)
-        walk.read_tile(self.staging, value_pitch, self.out, task, row)
-        packer.to_lanes(self.query_lanes.at(row * pitch), queries, pitch)
-        packer.to_lanes(self.grad_lanes.at(row * value_pitch), grads, value_pitch)
-        simd.fill(self.query_sums.at(row * pitch), simd.tile * pitch, 0.0)
+    def _prologue(self, task: Task, row: Expr) -> None:
+        simd, schedule, inputs = self.simd, self.schedule, self.arguments.inputs
+        dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
+        q, do = self.q.at(row * dim), self.do.at(row * dim_v)
+        schedule.load_rows(q, dim, inputs.query, task, row, inputs.scale)
+        schedule.load_rows(do, dim_v, self.grad_out, task, row)
+        schedule.load_rows(self.staging, dim_v, self.out, task, row)
+        self.packer.to_lanes(self.q_t.at(row * dim), q, dim)
+        self.packer.to_lanes(self.do_t.at(row * dim_v), do, dim_v)
+        simd.fill(self.dq_acc.at(row * dim), simd.tile_m * dim, 0.0)
 
-        with loop(simd.tile) as r:
+        with loop(simd.tile_m) as r:
             dot = Variable(simd.splat(0.0))
-            with loop(ir.div(value_pitch, simd.lanes)) as v:
-                at = r * value_pitch + v * simd.lanes
-                dot.value = simd.fma(simd.load(grads, at), simd.load(self.staging, at), dot.value)
-            self.baseline[row + r] = simd.sum(dot.value)
-            # An infinite lse gives weights of zero to the rows that take no part or see no key.
+            with loop(ir.div(dim_v, simd.lanes)) as v:
+                at = r * dim_v + v * simd.lanes
+                dot.value = simd.fma(simd.load(do, at), simd.load(self.staging, at), dot.value)
+            self.delta[row + r] = simd.sum(dot.value)
+            # An infinite lse gives P = 0 to the rows that take no part or see no key.
             self.row_lse[row + r] = T.float32(math.inf)
-            with when(walk.live[row + r] != 0):
-                index = (task.batch, task.head, let(i64(walk.row_position[row + r])))
+            with when(schedule.row_valid[row + r] != 0):
+                index = (task.batch, task.head, let(i64(schedule.row_position[row + r])))
                 lse = let(self.lse[index])
                 self.row_lse[row + r] = T.Select(lse == -math.inf, T.float32(math.inf), lse)
                 with when(ir.shape(self.grad_lse)[0] > 0):
-                    self.baseline[row + r] -= self.grad_lse[index]
+                    self.delta[row + r] -= self.grad_lse[index]
 
-    def _step(self, task: Task, block: Block, chunk: Chunk, tile: Tile) -> None:
-        simd, walk, scorer, a = self.simd, self.walk, self.scorer, self.arguments
-        weights, grads = scorer.scores, self.grad_scores
-        at, value_at = let(tile.row * walk.pitch), let(tile.row * walk.value_pitch)
-        scorer.score(task, block, chunk, tile, self.query_lanes.at(at), self.slopes)
-        grad_lanes = self.grad_lanes.at(value_at)
-        scorer.against_keys(grads, tile, walk.values, walk.value_pitch, a.value_size, grad_lanes)
-        for dropout in (False, True):
-            with when(scorer.has_dropout if dropout else ir.negate(scorer.has_dropout)):
-                self._through_softmax(tile, dropout)
-        with when(ir.all_of(block.owned, ir.shape(self.partial_bias)[0] > 0)):
-            scorer.sum_bias_gradient(task, block, chunk, tile, grads, self.partial_bias)
+    def _tile_gradients(self, task: Task, panel: Panel, keys: KeyTile, tile: Tile) -> None:
+        simd, schedule, scorer, a = self.simd, self.schedule, self.scorer, self.arguments
+        p, ds = scorer.scores, self.ds  # which start as S and dP
+        dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
+        at, at_v = let(tile.row * dim), let(tile.row * dim_v)
+        scorer.score(task, panel, keys, tile, self.q_t.at(at), self.softcap_slope)
+        scorer.gemm_qk(ds, tile, schedule.v, dim_v, a.head_dim_v, self.do_t.at(at_v))
+        for drops in (False, True):
+            with when(scorer.dropout.enabled if drops else ir.negate(scorer.dropout.enabled)):
+                self._softmax_backward(tile, drops)
+        with when(ir.all_of(panel.owned, ir.shape(self.partial_bias)[0] > 0)):
+            scorer.bias.accumulate_gradient(task, panel, keys, tile, ds, self.partial_bias)
         with when(scorer.has_softcap):
             with loop(tile.start * simd.vectors, tile.stop * simd.vectors) as v:
-                slope = simd.load(self.slopes, v * simd.lanes)
-                simd.store(grads, v * simd.lanes, simd.load(grads, v * simd.lanes) * slope)
+                slope = simd.load(self.softcap_slope, v * simd.lanes)
+                simd.store(ds, v * simd.lanes, simd.load(ds, v * simd.lanes) * slope)
 
-        with when(block.owned):
-            scorer.over_keys(self.query_sums.at(at), tile, walk.keys, walk.pitch, a.size, grads)
-        with when(chunk.owned):
-            for part, factors, rows in (
-                (self.of_keys, grads, self.query_rows.at(at)),
-                (self.of_values, weights, self.grad_rows.at(value_at)),
-            ):
+        with when(panel.owned):
+            scorer.gemm_pv(self.dq_acc.at(at), tile, schedule.k, dim, a.head_dim, ds)
+        with when(keys.owned):
+            for grad, left, right in ((self.dk, ds, self.q.at(at)), (self.dv, p, self.do.at(at_v))):
                 # The last register tile runs over into keys that this tile doesn't see.
-                simd.fill(factors.at(tile.stop * simd.tile), simd.rows * simd.tile, 0.0)
-                with scorer.key_groups(tile) as j:
-                    part.add_tile(j, factors, rows)
+                simd.fill(left.at(tile.stop * simd.tile_m), simd.rows * simd.tile_m, 0.0)
+                with scorer.register_tiles(tile) as j:
+                    grad.accumulate(j, left, right)
 
-    def _through_softmax(self, tile: Tile, dropout: bool) -> None:
-        """Turn scores into weights, and the weights' gradients into the scores'."""
-        simd, scores, grads = self.simd, self.scorer.scores, self.grad_scores
-        lse = {start: let(simd.load(self.row_lse, tile.row + start)) for start in simd.starts()}
-        baseline = {start: let(simd.load(self.baseline, tile.row + start)) for start in lse}
+    def _softmax_backward(self, tile: Tile, drops: bool) -> None:
+        """In place: S becomes P, after dropout, and dP becomes dS = P * (dP - delta)."""
+        simd, scores, starts = self.simd, self.scorer.scores, self.simd.vector_starts()
+        lse = {start: let(simd.load(self.row_lse, tile.row + start)) for start in starts}
+        delta = {start: let(simd.load(self.delta, tile.row + start)) for start in starts}
         with loop(tile.start, tile.stop) as j:
-            for start in simd.starts():
-                at = j * simd.tile + start
-                weight = used = let(simd.exp(simd.load(scores, at) - lse[start]))
-                grad = simd.load(grads, at)
-                if dropout:
-                    gain = simd.splat(self.arguments.inputs.gain)
-                    factor = let(T.Select(self.scorer.kept(tile, j, start), gain, simd.splat(0.0)))
-                    used, grad = weight * factor, grad * factor
-                simd.store(grads, at, weight * (grad - baseline[start]))
-                simd.store(scores, at, used)
+            for start in starts:
+                at = j * simd.tile_m + start
+                p = p_dropped = let(simd.exp(simd.load(scores, at) - lse[start]))
+                dp = simd.load(self.ds, at)
+                if drops:
+                    keep = self.scorer.dropout.keep(tile, j, start)
+                    scale = simd.splat(self.arguments.inputs.dropout_scale)
+                    factor = let(T.Select(keep, scale, simd.splat(0.0)))
+                    p_dropped, dp = p * factor, dp * factor
+                simd.store(self.ds, at, p * (dp - delta[start]))
+                simd.store(scores, at, p_dropped)
 
-    def _close(self, task: Task, block: Block, row: Expr) -> None:
-        simd, walk, pitch = self.simd, self.walk, self.walk.pitch
-        factors = Array.local(simd.tile)
-        for start in simd.starts():
-            simd.store(factors, start, simd.splat(self.arguments.inputs.scale))
-        self.packer.to_rows(self.staging, pitch, self.query_sums.at(row * pitch), factors)
-        with loop(row, T.min(row + simd.tile, block.count)) as r:
-            result = self.staging.at(let((r - row) * pitch))
-            with when(walk.live[r] == 0):
-                simd.fill(result, pitch, 0.0)
-            with when(block.global_rows):
-                index = (task.slot, task.head, block.first + r)
-                self.packer.write(self.partial_query, index, result, add=True)
-            with when(ir.negate(block.global_rows)):
-                index = (task.batch, task.head, let(i64(walk.row_position[r])))
-                self.packer.write(self.grad_query, index, result)
+    def _epilogue(self, task: Task, panel: Panel, row: Expr) -> None:
+        simd, schedule, dim = self.simd, self.schedule, self.schedule.padded_head_dim
+        row_scale = Array.local(simd.tile_m)
+        for start in simd.vector_starts():
+            simd.store(row_scale, start, simd.splat(self.arguments.inputs.scale))
+        self.packer.to_rows(self.staging, dim, self.dq_acc.at(row * dim), row_scale)
+        with loop(row, T.min(row + simd.tile_m, panel.count)) as r:
+            dq = self.staging.at(let((r - row) * dim))
+            with when(schedule.row_valid[r] == 0):
+                simd.fill(dq, dim, 0.0)
+            with when(panel.is_global):
+                index = (task.split, task.head, panel.first + r)
+                self.packer.write(self.partial_query, index, dq, add=True)
+            with when(ir.negate(panel.is_global)):
+                index = (task.batch, task.head, let(i64(schedule.row_position[r])))
+                self.packer.write(self.grad_query, index, dq)

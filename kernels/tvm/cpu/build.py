@@ -7,9 +7,9 @@ from tvm.tirx import compilation_pipeline, transform
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.backward import Backward
+from lfattn.kernels.tvm.cpu.banded_product import BandedProduct
 from lfattn.kernels.tvm.cpu.forward import Forward
 from lfattn.kernels.tvm.cpu.interface import Variant
-from lfattn.kernels.tvm.cpu.product import BandedProduct
 
 
 def _pipeline() -> tuple[Any, Any, Any]:

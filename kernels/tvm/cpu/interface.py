@@ -3,18 +3,18 @@
 from typing import Any, NamedTuple
 
 PADDING, ORDINARY, GLOBAL = 0, 1, 2  # the kinds of token
-SQUARE = 96  # the side of a tile in the banded product: whole register tiles of any shape
+BAND_TILE = 96  # the banded product's tile_m and tile_n: whole register tiles of any shape
 
 
-class Shape(NamedTuple):
-    """The register tile: `rows` broadcast scalars times `vectors` vectors of `lanes` floats."""
+class RegisterTile(NamedTuple):
+    """The microkernel's accumulators: `rows` by `vectors` registers of `lanes` floats."""
 
     lanes: int
     vectors: int
     rows: int
 
     @property
-    def tile(self) -> int:
+    def tile_m(self) -> int:
         """Queries in a tile: one for each lane of each vector."""
         return self.lanes * self.vectors
 
@@ -24,7 +24,7 @@ class Variant(NamedTuple):
 
     name: str  # "forward", "backward", or a mode of the banded product
     dtype: str
-    shape: Shape
+    register_tile: RegisterTile
 
 
 class Inputs(NamedTuple):
@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
     key: Any  # (B, Hkv, N, D)
     value: Any  # (B, Hkv, N, Dv)
     dilation: Any  # (H,)
-    kind: Any  # (B, N) uint8; this and the next five are empty when unused
+    token_kind: Any  # (B, N) uint8; this and the next five are empty when unused
     document_first: Any  # (B, N)
     document_last: Any  # (B, N)
     global_rank: Any  # (B, N)
@@ -53,7 +53,7 @@ class Inputs(NamedTuple):
     seed: Any
     first_example: Any
     first_head: Any
-    threshold: Any
-    gain: Any
-    rows: Any  # the kinds of row to compute: ORDINARY, GLOBAL, or both ORed together
-    stripe: Any  # tokens in a task; the last of a head may have fewer
+    dropout_threshold: Any
+    dropout_scale: Any
+    row_kinds: Any  # the kinds of row to compute: ORDINARY, GLOBAL, or both ORed together
+    split_length: Any  # tokens in a split; the last of a head may have fewer

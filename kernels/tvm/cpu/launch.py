@@ -1,4 +1,4 @@
-"""Hands tensors to a CPU kernel, and shares its work among threads."""
+"""Hands tensors to a CPU kernel, and divides its work among threads."""
 
 import math
 from typing import Any
@@ -23,43 +23,43 @@ def empty(dimensions: int, dtype: torch.dtype = torch.float32) -> Any:
 _NO_SCRATCH = empty(1)
 
 
-def stripe(call: Call, heads: int, backward: bool, most_stripes: int) -> int:
+def split_length(call: Call, heads: int, backward: bool, max_splits: int) -> int:
     """Tokens in a task, for `heads` heads in the whole batch."""
-    (batch, query_heads, length, size), pattern = call.qkv.query.shape, call.pattern
-    count, keys = torch.get_num_threads(), pattern.left + pattern.right + pattern.block
-    # The backward repeats some work at each cut between stripes, so it has fewer, and wider ones.
-    wanted = 1 if count == 1 else -(-(2 if backward else 8) * count // heads)
+    (batch, query_heads, length, head_dim), pattern = call.qkv.query.shape, call.pattern
+    num_threads, keys = torch.get_num_threads(), pattern.left + pattern.right + pattern.block
+    # The backward repeats some work at each cut between splits, so it has fewer, and wider ones.
+    wanted = 1 if num_threads == 1 else -(-(2 if backward else 8) * num_threads // heads)
     # A task can't be interrupted, so long ones are cut.
-    batches = batch * query_heads * length * keys * size // (heads * threads.WORK_PER_BATCH)
+    batches = batch * query_heads * length * keys * head_dim // (heads * threads.WORK_PER_BATCH)
     batches = min(batches, length // (8 * keys)) if backward else batches
-    wanted = min(max(wanted, batches), most_stripes)
+    wanted = min(max(wanted, batches), max_splits)
     # Tasks of equal cost finish together if their number is a multiple of the threads'.
-    even = count // math.gcd(count, heads)
-    if even <= 2 * wanted and even <= most_stripes:
+    even = num_threads // math.gcd(num_threads, heads)
+    if even <= 2 * wanted and even <= max_splits:
         wanted = -(-wanted // even) * even
     # Whole tiles in each residue, and enough of them to be worth packing their keys.
-    unit = library.PROCESSORS[library.host()].shape.tile * max(pattern.dilation)
+    unit = library.PROCESSORS[library.host()].register_tile.tile_m * max(pattern.dilation)
     return min(max(-(-length // (wanted * unit)), 4) * unit, length)
 
 
 def run(kernel: library.Kernel, inputs: Inputs, outputs: tuple[Any, ...], heads: int) -> None:
-    batch, query_heads, length, size = inputs.query.shape
+    batch, query_heads, length, head_dim = inputs.query.shape
     global_count = inputs.global_positions.shape[1]
-    tasks = batch * heads * -(-length // inputs.stripe)
+    tasks = batch * heads * -(-length // inputs.split_length)
     keys = min(inputs.left + inputs.right + inputs.block + 2 * global_count + 64, length)
-    work = batch * query_heads * length * keys * size
+    work = batch * query_heads * length * keys * head_dim
     run_tasks(kernel, (*inputs, *outputs), tasks, work)
 
 
 def run_tasks(kernel: library.Kernel, given: tuple[Any, ...], tasks: int, work: int) -> None:
     """`work` is roughly the number of multiply-adds."""
-    count = max(min(torch.get_num_threads(), tasks, work // WORK_PER_THREAD), 1)
+    num_threads = max(min(torch.get_num_threads(), tasks, work // WORK_PER_THREAD), 1)
     arguments = [_passable(x) if isinstance(x, Tensor) else x for x in given]
     floats = kernel(*arguments, _NO_SCRATCH, 0, 0)
-    scratch = [torch.empty(floats, dtype=torch.float32, device="cpu") for _ in range(count)]
+    scratch = [torch.empty(floats, dtype=torch.float32, device="cpu") for _ in range(num_threads)]
     threads.run(
         tasks,
-        count,
+        num_threads,
         work,
         lambda thread, first, last: kernel(*arguments, scratch[thread], first, last),
     )

@@ -10,7 +10,7 @@ import torch
 
 from lfattn import dropout
 from lfattn.kernels.tvm import cache, toolchain
-from lfattn.kernels.tvm.cpu.interface import Shape, Variant
+from lfattn.kernels.tvm.cpu.interface import RegisterTile, Variant
 
 Kernel = Callable[..., int]
 
@@ -19,19 +19,19 @@ class Processor(NamedTuple):
     """A level of an instruction set. A cache of kernels for one serves any CPU that has it."""
 
     target: tuple[tuple[str, Any], ...]  # for TVM
-    shape: Shape
+    register_tile: RegisterTile
 
 
-def _processor(shape: Shape, **target: Any) -> Processor:
-    return Processor((("kind", "llvm"), *target.items()), shape)
+def _processor(register_tile: RegisterTile, **target: Any) -> Processor:
+    return Processor((("kind", "llvm"), *target.items()), register_tile)
 
 
-# Each shape has enough separate sums to hide an FMA's latency, and registers left for operands.
+# Each tile has enough accumulators to hide an FMA's latency, and registers left for operands.
 PROCESSORS = {
-    "avx512": _processor(Shape(16, 2, 8), mcpu="x86-64-v4"),
-    "avx2": _processor(Shape(8, 3, 4), mcpu="x86-64-v3"),
-    "neon": _processor(Shape(4, 4, 4), mattr=("+neon",)),
-    "baseline": _processor(Shape(4, 2, 4)),
+    "avx512": _processor(RegisterTile(16, 2, 8), mcpu="x86-64-v4"),
+    "avx2": _processor(RegisterTile(8, 3, 4), mcpu="x86-64-v3"),
+    "neon": _processor(RegisterTile(4, 4, 4), mattr=("+neon",)),
+    "baseline": _processor(RegisterTile(4, 2, 4)),
 }
 
 _loaded: dict[tuple[str, torch.dtype, str], Kernel] = {}
@@ -72,7 +72,9 @@ def _load(name: str, dtype: str, level: str) -> Kernel:
         module = tvm_ffi.load_module(str(path))
     else:
         builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
-        module = builder.build(Variant(name, dtype, processor.shape), dict(processor.target))
+        module = builder.build(
+            Variant(name, dtype, processor.register_tile), dict(processor.target)
+        )
         cache.try_save(stem, ".ll", module.inspect_source("ll").encode())
     function: Kernel = module[name]
     return function

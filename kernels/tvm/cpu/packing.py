@@ -26,19 +26,19 @@ class Packer:
         self.used = let(self.used + size)
         return array
 
-    def pitch(self, width: Expr) -> Expr:
+    def padded(self, head_dim: Expr) -> Expr:
         """The length of a packed row: whole register tiles, whichever way it is read."""
         unit = math.lcm(2 * self.simd.lanes, self.simd.rows)
-        return let(ir.ceil_div(width, unit) * unit)
+        return let(ir.ceil_div(head_dim, unit) * unit)
 
     def read(
-        self, row: Array, pitch: Expr, tensor: Buffer, index: Sequence[Expr], factor: Expr = None
+        self, row: Array, stride: Expr, tensor: Buffer, index: Sequence[Expr], scale: Expr = None
     ) -> None:
-        """row = factor * tensor[index], filled up with zeros."""
-        width = ir.shape(tensor)[-1]
-        with ir.when(width != pitch):
-            self.simd.fill(row, pitch, 0.0)
-        self.read_columns(row, tensor, index, 0, width, factor)
+        """row = scale * tensor[index], filled up with zeros."""
+        columns = ir.shape(tensor)[-1]
+        with ir.when(columns != stride):
+            self.simd.fill(row, stride, 0.0)
+        self.read_columns(row, tensor, index, 0, columns, scale)
 
     def read_columns(
         self,
@@ -47,11 +47,11 @@ class Packer:
         index: Sequence[Expr],
         first: Expr,
         count: Expr,
-        factor: Expr = None,
+        scale: Expr = None,
     ) -> None:
         def copy(start: Expr, lanes: int) -> None:
             value = self._widen(tensor[(*index, self._columns(first + start, lanes))], lanes)
-            value = value if factor is None else value * factor
+            value = value if scale is None else value * scale
             ir.store(row.buffer, [self._columns(row.offset + start, lanes)], value)
 
         self._over(count, copy)
@@ -80,35 +80,35 @@ class Packer:
 
         self._over(count, copy)
 
-    def to_lanes(self, target: Array, rows: Array, pitch: Expr) -> None:
-        """(tile, pitch) -> (pitch, tile), which puts each query in a lane."""
+    def to_lanes(self, target: Array, rows: Array, stride: Expr) -> None:
+        """(tile_m, stride) -> (stride, tile_m), which puts each query in a lane."""
         simd = self.simd
-        with loop(simd.vectors) as v, loop(ir.div(pitch, simd.lanes)) as c:
+        with loop(simd.vectors) as v, loop(ir.div(stride, simd.lanes)) as c:
             row, column = v * simd.lanes, c * simd.lanes
-            source = rows.at(row * pitch + column)
-            simd.transpose(target.at(column * simd.tile + row), simd.tile, source, pitch)
+            source = rows.at(row * stride + column)
+            simd.transpose(target.at(column * simd.tile_m + row), simd.tile_m, source, stride)
 
-    def to_rows(self, rows: Array, pitch: Expr, source: Array, factors: Array) -> None:
-        """The inverse of `to_lanes`, with each query's row times its factor. Spoils `source`."""
+    def to_rows(self, rows: Array, stride: Expr, source: Array, row_scale: Array) -> None:
+        """The inverse of `to_lanes`, with each query's row scaled. Spoils `source`."""
         simd = self.simd
-        with loop(pitch) as column:
-            for start in simd.starts():
-                at = column * simd.tile + start
-                simd.store(source, at, simd.load(source, at) * simd.load(factors, start))
-        with loop(simd.vectors) as v, loop(ir.div(pitch, simd.lanes)) as c:
+        with loop(stride) as column:
+            for start in simd.vector_starts():
+                at = column * simd.tile_m + start
+                simd.store(source, at, simd.load(source, at) * simd.load(row_scale, start))
+        with loop(simd.vectors) as v, loop(ir.div(stride, simd.lanes)) as c:
             row, column = v * simd.lanes, c * simd.lanes
-            square = source.at(column * simd.tile + row)
-            simd.transpose(rows.at(row * pitch + column), pitch, square, simd.tile)
+            square = source.at(column * simd.tile_m + row)
+            simd.transpose(rows.at(row * stride + column), stride, square, simd.tile_m)
 
     def _columns(self, start: Expr, lanes: int) -> Expr:
-        return start if lanes == 1 else self.simd.run(start)
+        return start if lanes == 1 else self.simd.ramp(start)
 
-    def _over(self, width: Expr, copy: Callable[[Expr, int], None]) -> None:
+    def _over(self, columns: Expr, copy: Callable[[Expr, int], None]) -> None:
         lanes = self.simd.lanes
-        whole = let(ir.div(width, lanes))
+        whole = let(ir.div(columns, lanes))
         with loop(whole) as v:
             copy(v * lanes, lanes)
-        with loop(whole * lanes, width) as column:
+        with loop(whole * lanes, columns) as column:
             copy(column, 1)
 
     def _widen(self, x: Expr, lanes: int) -> Expr:

@@ -1,19 +1,18 @@
-"""Vector arithmetic: the register-tiled product, exp, tanh, transposition and dropout's hash."""
+"""Vector arithmetic: the GEMM microkernel, exp, tanh and transposition."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from lfattn.dropout import MULTIPLIERS
-from lfattn.kernels.tvm.cpu.interface import Shape
-from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, dtype_of, i64, let, loop
+from lfattn.kernels.tvm.cpu.interface import RegisterTile
+from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop
 
 Grid = Callable[[Expr, Expr], Expr]
 
 
 class Simd:
-    def __init__(self, shape: Shape) -> None:
-        self.lanes, self.vectors, self.rows = shape
-        self.tile = shape.tile
+    def __init__(self, register_tile: RegisterTile) -> None:
+        self.lanes, self.vectors, self.rows = register_tile
+        self.tile_m = register_tile.tile_m
 
     def typed(self, dtype: str) -> str:
         return f"{dtype}x{self.lanes}"
@@ -21,48 +20,48 @@ class Simd:
     def splat(self, x: Expr) -> Expr:
         return T.broadcast(T.float32(x) if isinstance(x, float) else x, self.lanes)
 
-    def run(self, start: Expr) -> Expr:
+    def ramp(self, start: Expr) -> Expr:
         """The indices of one vector."""
         return T.ramp(i64(start), T.int64(1), self.lanes)
 
     def load(self, array: Array, start: Expr) -> Expr:
-        return array.buffer[self.run(array.offset + start)]
+        return array.buffer[self.ramp(array.offset + start)]
 
     def store(self, array: Array, start: Expr, value: Expr) -> None:
-        T.buffer_store(array.buffer, value, [self.run(array.offset + start)])
+        T.buffer_store(array.buffer, value, [self.ramp(array.offset + start)])
 
     def fill(self, array: Array, size: Expr, value: float) -> None:
         with loop(T.truncdiv(i64(size), self.lanes)) as v:
             self.store(array, v * self.lanes, self.splat(value))
 
-    def starts(self) -> range:
+    def vector_starts(self) -> range:
         """Where each vector of a tile's row begins."""
-        return range(0, self.tile, self.lanes)
+        return range(0, self.tile_m, self.lanes)
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return T.call_llvm_pure_intrin(self.typed("float32"), "llvm.fmuladd", a, b, c)
 
-    def product(
-        self, depth: Expr, scalar: Grid, vector: Grid, start: Grid, vectors: int | None = None
+    def microkernel(
+        self, depth: Expr, scalar: Grid, vector: Grid, initial: Grid, vectors: int | None = None
     ) -> list[list[Expr]]:
-        """result[r][v] = start(r, v) + the sum over k of scalar(r, k) * vector(k, v).
+        """result[r][v] = initial(r, v) + the sum over k of scalar(r, k) * vector(k, v).
 
         One operand is only ever broadcast, so it needs no particular layout.
         """
         columns = range(vectors or self.vectors)
-        sums = [[Variable(start(r, v)) for v in columns] for r in range(self.rows)]
+        acc = [[Variable(initial(r, v)) for v in columns] for r in range(self.rows)]
         with loop(depth) as k:
             loaded = [let(vector(k, v)) for v in columns]
-            for r, row in enumerate(sums):
+            for r, row in enumerate(acc):
                 factor = let(self.splat(scalar(r, k)))
-                for total, operand in zip(row, loaded, strict=True):
-                    total.value = self.fma(factor, operand, total.value)
-        return [[total.value for total in row] for row in sums]
+                for register, operand in zip(row, loaded, strict=True):
+                    register.value = self.fma(factor, operand, register.value)
+        return [[register.value for register in row] for row in acc]
 
-    def store_tile(self, target: Array, pitch: Expr, sums: list[list[Expr]]) -> None:
-        for r, row in enumerate(sums):
+    def store_tile(self, target: Array, stride: Expr, acc: list[list[Expr]]) -> None:
+        for r, row in enumerate(acc):
             for v, value in enumerate(row):
-                self.store(target, r * pitch + v * self.lanes, value)
+                self.store(target, r * stride + v * self.lanes, value)
 
     def sum(self, x: Expr) -> Expr:
         """Across the lanes."""
@@ -93,37 +92,20 @@ class Simd:
 
     def tanh(self, x: Expr) -> Expr:
         x, one = let(x), self.splat(1.0)
-        size = let(T.abs(x))
-        decay = let(self.exp(size * self.splat(-2.0)))
+        magnitude = let(T.abs(x))
+        decay = let(self.exp(magnitude * self.splat(-2.0)))
         far = let((one - decay) / (one + decay))
         far = T.Select(x < self.splat(0.0), self.splat(0.0) - far, far)
         # The quotient cancels near zero, where the series is exact to rounding.
         near = x * self.polynomial(let(x * x), [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-        return T.Select(size < self.splat(0.25), near, far)
+        return T.Select(magnitude < self.splat(0.25), near, far)
 
-    def transpose(self, target: Array, target_pitch: Expr, source: Array, pitch: Expr) -> None:
+    def transpose(self, target: Array, target_stride: Expr, source: Array, stride: Expr) -> None:
         """One square of `lanes` by `lanes`: log2(lanes) rounds of perfect shuffles."""
         lanes, half = self.lanes, self.lanes // 2
-        rows = [let(self.load(source, r * pitch)) for r in range(lanes)]
+        rows = [let(self.load(source, r * stride)) for r in range(lanes)]
         zips = [[base + i // 2 + i % 2 * lanes for i in range(lanes)] for base in (0, half)]
         for _ in range(lanes.bit_length() - 1):
             rows = [let(T.Shuffle([rows[r], rows[r + half]], z)) for r in range(half) for z in zips]
         for r, row in enumerate(rows):
-            self.store(target, r * target_pitch, row)
-
-
-def _constant(like: Expr, value: int) -> Expr:
-    _, _, lanes = dtype_of(like).partition("x")
-    return T.broadcast(T.uint32(value), int(lanes)) if lanes else T.uint32(value)
-
-
-def finish_hash(x: Expr) -> Expr:
-    """With `mix_hash`, the two functions of `lfattn.dropout`, on uint32."""
-    x = let(x * _constant(x, MULTIPLIERS[0]))
-    return let((x ^ (x >> _constant(x, 15))) * _constant(x, MULTIPLIERS[1]))
-
-
-def mix_hash(x: Expr) -> Expr:
-    x = let(x)
-    x = finish_hash(x ^ (x >> _constant(x, 16)))
-    return let(x ^ (x >> _constant(x, 16)))
+            self.store(target, r * target_stride, row)

@@ -6,7 +6,7 @@ import torch
 
 from lfattn.band import MODES, Mode
 
-TILE = 64  # a block computes a square of this side
+TILE = 64  # tile_m, tile_n and tile_k
 THREADS = 128
 
 

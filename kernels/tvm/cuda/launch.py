@@ -55,10 +55,15 @@ def kernel(variant: Variant, device: torch.device) -> Kernel:
 
 def multiply(product: Product) -> None:
     mode, band, a, b, out, scale = product
-    batch, heads, length, size = b.shape
-    tiles = tile_count(length, band.step, TILE)
+    batch, heads, length, head_dim = b.shape
+    tiles = tile_count(length, band.dilation, TILE)
     tasks = batch * heads * tiles
-    values: dict[str, Any] = {"heads": heads, "length": length, "size": size, "scale": scale}
+    values: dict[str, Any] = {
+        "heads": heads,
+        "length": length,
+        "head_dim": head_dim,
+        "scale": scale,
+    }
     values.update(band._asdict(), tiles=tiles, tasks=tasks, blocks=min(tasks, MAX_BLOCKS))
     tensors = {"a": readable(a), "b": readable(b), "out": out}
     for name, x in tensors.items():

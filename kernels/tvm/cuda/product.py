@@ -1,7 +1,7 @@
 """The three modes of the banded product, as one tiled kernel.
 
-Dilation is a dense band over each residue, so all works in slots: token = residue + slot * step.
-A task holds a tile of slots and meets the others a square at a time. Blocks stride over the tasks,
+Dilation is a dense band over each residue, counted in slots: token = residue + slot * dilation.
+A task computes a tile of slots, looping over the tiles that it meets. Blocks stride over the tasks,
 so the grid's limits never bind.
 """
 
@@ -13,7 +13,7 @@ from tvm.tirx import compilation_pipeline, transform
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cuda.interface import THREADS, TILE, Variant
-from lfattn.kernels.tvm.cuda.tiles import ScalarSums, TensorCoreSums, barrier
+from lfattn.kernels.tvm.cuda.tiles import MmaAccumulator, SimtAccumulator, barrier
 from lfattn.kernels.tvm.ir import Expr, T, i32, i64, let, scalar_argument, when
 
 # TVM's own prelude wants the CUDA C++ library, which pip's CUDA lacks and these kernels don't use.
@@ -27,18 +27,18 @@ typedef long long int64_t;
 
 
 class Tensor:
-    """(B, H, N, width), with a last stride of 1."""
+    """(B, H, N, columns), with a last stride of 1."""
 
     def __init__(self, name: str, dtype: str) -> None:
         self.dtype = dtype
         self.buffer = ir.tensor_argument(name, dtype, (None,))
         self.strides = [scalar_argument(f"{name}_{x}") for x in ("batch", "head", "token")]
 
-    def enter(self, batch: Expr, head: Expr, residue: Expr, step: Expr) -> None:
+    def enter(self, batch: Expr, head: Expr, residue: Expr, dilation: Expr) -> None:
         self.base = let(
             sum(i64(x) * n for x, n in zip((batch, head, residue), self.strides, strict=True))
         )
-        self.pitch = let(self.strides[2] * i64(step))
+        self.slot_stride = let(self.strides[2] * i64(dilation))
 
     def read(self, wanted: Expr, slot: Expr, column: Expr) -> Expr:
         zero = T.Cast(self.dtype, T.float32(0))
@@ -49,7 +49,7 @@ class Tensor:
             ir.store(self.buffer, [self._offset(slot, column)], T.Cast(self.dtype, value))
 
     def _offset(self, slot: Expr, column: Expr) -> Expr:
-        return self.base + i64(slot) * self.pitch + i64(column)
+        return self.base + i64(slot) * self.slot_stride + i64(column)
 
 
 class Kernel:
@@ -57,92 +57,90 @@ class Kernel:
         self.mode = variant.mode
         self.a, self.b = Tensor("a", variant.dtype), Tensor("b", variant.dtype)
         self.out = Tensor("out", variant.out_dtype)
-        self.heads, self.length, self.size = _integers("heads", "length", "size")
-        self.first, self.columns, self.step = _integers("first", "columns", "step")
+        self.heads, self.length, self.head_dim = _integers("heads", "length", "head_dim")
+        self.first, self.columns, self.dilation = _integers("first", "columns", "dilation")
         self.tiles, self.blocks = _integers("tiles", "blocks")
         self.tasks, self.scale = scalar_argument("tasks"), scalar_argument("scale", "float32")
         self.block = T.launch_thread("blockIdx.x", self.blocks)
-        self.kind = ScalarSums if variant.dtype == "float32" else TensorCoreSums
+        self.accumulator_type = SimtAccumulator if variant.dtype == "float32" else MmaAccumulator
         self.dtype = variant.dtype
 
     def emit(self) -> None:
         with self.block as block, T.launch_thread("threadIdx.x", THREADS) as self.thread:
-            turned = (self.mode == "transposed", self.mode == "scores")
-            self.sums = self.kind(self.dtype, self.thread, turned)
+            transposed = (self.mode == "transposed", self.mode == "scores")
+            self.acc = self.accumulator_type(self.dtype, self.thread, transposed)
             with T.serial(ir.ceil_div(self.tasks - i64(block), i64(self.blocks))) as turn:
                 task = let(i64(block) + turn * i64(self.blocks))
-                lane, tile = (
+                batch_head, tile = (
                     let(ir.div(task, i64(self.tiles))),
                     let(i32(ir.mod(task, i64(self.tiles)))),
                 )
-                residue = let(ir.mod(tile, self.step))
+                residue = let(ir.mod(tile, self.dilation))
                 for tensor in (self.a, self.b, self.out):
                     tensor.enter(
-                        ir.div(lane, i64(self.heads)),
-                        ir.mod(lane, i64(self.heads)),
+                        ir.div(batch_head, i64(self.heads)),
+                        ir.mod(batch_head, i64(self.heads)),
                         residue,
-                        self.step,
+                        self.dilation,
                     )
-                self.count = let(ir.ceil_div(self.length - residue, self.step))
-                start = let(ir.div(tile, self.step) * TILE)
-                with when(start < self.count):
+                self.num_slots = let(ir.ceil_div(self.length - residue, self.dilation))
+                start = let(ir.div(tile, self.dilation) * TILE)
+                with when(start < self.num_slots):
                     (self._scores if self.mode == "scores" else self._apply)(start)
 
     def _scores(self, start: Expr) -> None:
-        sums = self.sums
-        with _squares(start + self.first, start + self.first + self.columns + TILE - 1) as key:
-            sums.clear()
-            with _squares(0, self.size) as depth:
+        acc = self.acc
+        with _tile_starts(start + self.first, start + self.first + self.columns + TILE - 1) as key:
+            acc.clear()
+            with _tile_starts(0, self.head_dim) as dim:
                 barrier()
-                # A head that fits in one square stays there.
-                with when(ir.any_of(key == start + self.first, self.size > TILE)):
-                    sums.left.fill(
-                        self.thread, lambda r, c: self._row(self.a, start + r, depth + c)
-                    )
-                sums.right.fill(self.thread, lambda r, c: self._row(self.b, key + r, depth + c))
+                # A head that fits in one tile stays there.
+                with when(ir.any_of(key == start + self.first, self.head_dim > TILE)):
+                    acc.left.fill(self.thread, lambda r, c: self._row(self.a, start + r, dim + c))
+                acc.right.fill(self.thread, lambda r, c: self._row(self.b, key + r, dim + c))
                 barrier()
-                sums.add_product()
+                acc.mma()
 
-            def emit(r: Expr, c: Expr, total: Expr) -> None:
+            def store(r: Expr, c: Expr, value: Expr) -> None:
                 column = let(key + c - start - r - self.first)
-                value = T.Select(self._exists(key + c), total * self.scale, T.float32(0))
-                self.out.write(self._in_band(start + r, column), start + r, column, value)
+                score = T.Select(self._exists(key + c), value * self.scale, T.float32(0))
+                self.out.write(self._in_band(start + r, column), start + r, column, score)
 
-            sums.drain(emit)
+            acc.epilogue(store)
 
     def _apply(self, start: Expr) -> None:
-        sums, transposed = self.sums, self.mode == "transposed"
-        nearest = start + (1 - self.first - self.columns if transposed else self.first)
-        with _squares(0, self.size) as depth:
-            sums.clear()
-            stop = T.min(nearest + self.columns + TILE - 1, self.count)
-            # At least one square, since its barriers also part this drain from the one before.
-            with _squares(T.max(nearest, 0), T.max(stop, T.max(nearest, 0) + 1)) as other:
-                row, key = (other, start) if transposed else (start, other)
+        acc, is_transposed = self.acc, self.mode == "transposed"
+        nearest = start + (1 - self.first - self.columns if is_transposed else self.first)
+        with _tile_starts(0, self.head_dim) as dim:
+            acc.clear()
+            stop = T.min(nearest + self.columns + TILE - 1, self.num_slots)
+            # At least one tile, since its barriers also separate this epilogue from the one before.
+            with _tile_starts(T.max(nearest, 0), T.max(stop, T.max(nearest, 0) + 1)) as other:
+                row, key = (other, start) if is_transposed else (start, other)
                 barrier()
-                sums.left.fill(self.thread, lambda r, c: self._weight(row + r, key + c))
-                sums.right.fill(self.thread, lambda r, c: self._row(self.b, other + r, depth + c))
+                acc.left.fill(self.thread, lambda r, c: self._weight(row + r, key + c))
+                acc.right.fill(self.thread, lambda r, c: self._row(self.b, other + r, dim + c))
                 barrier()
-                sums.add_product()
+                acc.mma()
 
-            def emit(r: Expr, c: Expr, total: Expr) -> None:
-                wanted = ir.all_of(start + r < self.count, depth + c < self.size)
-                self.out.write(wanted, start + r, depth + c, total * self.scale)
+            def store(r: Expr, c: Expr, value: Expr) -> None:
+                wanted = ir.all_of(start + r < self.num_slots, dim + c < self.head_dim)
+                self.out.write(wanted, start + r, dim + c, value * self.scale)
 
-            sums.drain(emit)
+            acc.epilogue(store)
 
     def _exists(self, slot: Expr) -> Expr:
-        return ir.all_of(slot >= 0, slot < self.count)
+        return ir.all_of(slot >= 0, slot < self.num_slots)
 
     def _in_band(self, slot: Expr, column: Expr) -> Expr:
-        return ir.all_of(slot < self.count, column >= 0, column < self.columns)
+        return ir.all_of(slot < self.num_slots, column >= 0, column < self.columns)
 
     def _row(self, tensor: Tensor, slot: Expr, column: Expr) -> Expr:
-        return tensor.read(ir.all_of(self._exists(slot), column < self.size), slot, column)
+        return tensor.read(ir.all_of(self._exists(slot), column < self.head_dim), slot, column)
 
     def _weight(self, row: Expr, key: Expr) -> Expr:
         column = let(key - row - self.first)
-        return self.a.read(ir.all_of(self._in_band(row, column), key < self.count), row, column)
+        return self.a.read(ir.all_of(self._in_band(row, column), key < self.num_slots), row, column)
 
 
 def _integers(*names: str) -> list[Expr]:
@@ -150,7 +148,7 @@ def _integers(*names: str) -> list[Expr]:
 
 
 @contextlib.contextmanager
-def _squares(start: Expr, stop: Expr) -> Iterator[Expr]:
+def _tile_starts(start: Expr, stop: Expr) -> Iterator[Expr]:
     start = let(i32(start))
     with T.serial(let(ir.ceil_div(stop - start, TILE))) as index:
         yield let(start + index * TILE)
