@@ -2,16 +2,23 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lfattn.backends.refusals import decline_content
 from lfattn.backends.tokens import Globals, Tokens
 from lfattn.band import Product, tile_count
 from lfattn.call import QKV, Call, Gradients, Result, Upstream
-from lfattn.kernels.tvm.cpu import launch, library, threads
-from lfattn.kernels.tvm.cpu.interface import BAND_TILE, GLOBAL, ORDINARY, Inputs
+from lfattn.kernels.tvm.cpu import launch, library, pages, threads
+from lfattn.kernels.tvm.cpu.interface import (
+    BAND_TILE,
+    GLOBAL,
+    ORDINARY,
+    ContentGradients,
+    ContentInputs,
+    Inputs,
+)
 from lfattn.layout import empty_heads, readable
 
 _NO_KINDS, _NO_TABLE = launch.empty(2, torch.uint8), launch.empty(2, torch.int64)
@@ -19,9 +26,8 @@ _NO_BIAS, _NO_ROWS, _NO_PARTIAL = launch.empty(2), launch.empty(3), launch.empty
 
 
 def prepare(call: Call, backward: bool) -> None:
-    decline_content("tvm", call)
     threads.parallel_for()
-    library.kernel("backward" if backward else "forward", call.qkv.query.dtype)
+    _kernel("backward" if backward else "forward", call)
 
 
 def prepare_product(product: Product) -> None:
@@ -40,20 +46,20 @@ def multiply(product: Product) -> None:
 
 def forward(call: Call) -> Result:
     batch, heads, length, _ = call.qkv.query.shape
-    kernel, tokens = library.kernel("forward", call.qkv.query.dtype), Tokens.of(call.masks)
+    kernel, tokens = _kernel("forward", call), Tokens.of(call.masks)
     inputs = _inputs(call, tokens, heads, backward=False)
+    content = _content(call) or ()
     out, lse = result = call.empty_result()
     if tokens.globals is None:
-        launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS), heads)
+        launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS, *content), heads)
         return result
 
     shape = (batch, -(-length // inputs.split_length), heads, tokens.globals.positions.shape[1])
     partial_out = lse.new_zeros(*shape, out.shape[3])
     partial_lse = lse.new_full(shape, -math.inf)
+    partials = partial_out.flatten(0, 1), partial_lse.flatten(0, 1)
     for each in _launches(call, inputs):
-        launch.run(
-            kernel, each, (out, lse, partial_out.flatten(0, 1), partial_lse.flatten(0, 1)), heads
-        )
+        launch.run(kernel, each, (out, lse, *partials, *content), heads)
     merged_lse = partial_lse.logsumexp(1, keepdim=True)
     weights = (partial_lse - merged_lse.where(merged_lse != -math.inf, 0)).exp_()
     rows = _Rows(tokens.globals)
@@ -63,9 +69,8 @@ def forward(call: Call) -> Result:
 
 
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    batch, heads, length, head_dim = call.qkv.query.shape
-    _, kv_heads, _, head_dim_v = call.qkv.value.shape
-    kernel, tokens = library.kernel("backward", call.qkv.query.dtype), Tokens.of(call.masks)
+    batch, kv_heads, length, _ = call.qkv.key.shape
+    kernel, tokens = _kernel("backward", call), Tokens.of(call.masks)
     (out, lse), grad_out, grad_lse, wants_bias = upstream
     given = [readable(x) for x in (out, grad_out, lse)]
     given.append(_NO_ROWS if grad_lse is None else readable(grad_lse))
@@ -78,26 +83,50 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     for unwritten in global_grads[: 1 if tokens.globals else 3] if global_grads else ():
         unwritten.zero_()
 
-    if tokens.globals is None:
-        launch.run(kernel, inputs, (*given, *grads, *[_NO_PARTIAL] * 3, partial_bias), kv_heads)
-    else:
+    def partial(like: Tensor) -> Any:
+        """For each split, its part of the global tokens' gradient."""
+        if tokens.globals is None:
+            return _NO_PARTIAL
         count = tokens.globals.positions.shape[1]
-        shapes = (
-            (heads, count, head_dim),
-            (kv_heads, count, head_dim),
-            (kv_heads, count, head_dim_v),
-        )
-        partials = [lse.new_zeros(num_splits, *shape) for shape in shapes]
-        for each, target in zip(
-            _launches(call, inputs), (grads, global_grads or grads), strict=False
-        ):
-            launch.run(kernel, each, (*given, *target, *partials, partial_bias), kv_heads)
+        return lse.new_zeros(num_splits, like.shape[1], count, like.shape[3])
+
+    # Each gradient in which global tokens have partial sums, and those sums.
+    merged = [(x, partial(x)) for x in ((global_grads or grads).query, grads.key, grads.value)]
+    rest = [*(x for _, x in merged), partial_bias]
+    content_grads = None
+    if content := _content(call):
+        by_query, by_key = (pages.prefer_huge(empty_heads(x)) for x in content[:2])
+        content_grads = by_query, by_key
+        outputs = ContentGradients(by_query, by_key, partial(by_query), partial(by_key))
+        merged += [(by_query, outputs.partial_by_query), (by_key, outputs.partial_by_key)]
+        rest += [*content, *outputs]
+
+    launches = _launches(call, inputs) if tokens.globals else [inputs]
+    for each, target in zip(launches, (grads, global_grads or grads), strict=False):
+        launch.run(kernel, each, (*given, *target, *rest), kv_heads)
+    if tokens.globals:
         rows = _Rows(tokens.globals)
-        for grad, partial in zip(
-            ((global_grads or grads).query, *grads[1:]), partials, strict=True
-        ):
-            rows.put(grad, partial.unflatten(0, (batch, -1)).sum(1), add=True)
-    return Gradients(grads, global_grads, partial_bias.sum(0) if wants_bias else None)
+        for grad, sums in merged:
+            rows.put(grad, sums.unflatten(0, (batch, -1)).sum(1), add=True)
+    grad_bias = partial_bias.sum(0) if wants_bias else None
+    return Gradients(grads, global_grads, grad_bias, content_grads)
+
+
+def _kernel(name: str, call: Call) -> library.Kernel:
+    content_dtype = call.content and _stored(call.content.by_query)
+    return library.kernel(name, call.qkv.query.dtype, content_dtype)
+
+
+def _stored(side: Tensor) -> torch.dtype:
+    """The dtype in which the kernel reads a `ContentBias`, which need not be the query's."""
+    return torch.float32 if side.dtype == torch.float64 else side.dtype
+
+
+def _content(call: Call) -> ContentInputs | None:
+    if call.content is None:
+        return None
+    by_query, by_key = (readable(x.to(_stored(x))) for x in call.content[:2])
+    return ContentInputs(by_query, by_key, readable(call.content.buckets))
 
 
 class _Rows:

@@ -30,18 +30,29 @@ def ours(backend: str) -> Contender:
 
 def _lfattn(w: Workload) -> Attention:
     position = w.positions()
-    bias = torch.randn(w.heads, 257, device=w.device, requires_grad=True) if w.bias else None
     return functools.partial(
         lfattn.sliding_window,
         window=w.window,
         dilation=w.dilation,
         block=w.block,
         dropout_p=w.dropout_p,
-        bias=bias,
+        bias=_bias(w),
         attention_mask=position < w.length - w.padding if w.padding else None,
         global_attention_mask=position < w.globals if w.globals else None,
         segment_ids=position // w.document if w.document else None,
     )
+
+
+def _bias(w: Workload) -> Tensor | lfattn.ContentBias | None:
+    if not w.content_bias:
+        return torch.randn(w.heads, 257, device=w.device, requires_grad=True) if w.bias else None
+    from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+
+    shape = (2, w.batch, w.heads, w.length, 512)
+    by_query, by_key = torch.randn(shape, device=w.device, dtype=w.torch_dtype)
+    bucket = make_log_bucket_position(torch.arange(1024, -1025, -1, device=w.device), 256, 512)
+    columns = (bucket.long() + 256).clamp(0, 511)
+    return lfattn.ContentBias(by_query.requires_grad_(), by_key.requires_grad_(), columns)
 
 
 def _additive(seen: Tensor, w: Workload) -> Tensor:

@@ -18,6 +18,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "dilation 4": base.but(dilation=4),
         "dropout": base.but(dropout_p=0.1),
         "bias": base.but(bias=True),
+        "ContentBias, DeBERTa-v3's": base.but(content_bias=True),
         "half padding": base.but(padding=length // 2),
         "packed, 512 each": base.but(document=512),
         "one head, as many tokens": base.but(heads=1, length=length * base.heads),

@@ -26,6 +26,7 @@ class Workload:
     block: int = 1
     dropout_p: float = 0.0
     bias: bool = False
+    content_bias: bool = False  # DeBERTa-v3's, of 512 columns
     padding: int = 0  # tokens at the end
     document: int = 0  # the length of each packed document; 0 for no packing
 

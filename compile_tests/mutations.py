@@ -52,6 +52,18 @@ PARTS = {
             "panel.is_global, kind != PADDING",
             "panel.is_global, kind >= PADDING",
         ),
+        (
+            "content bias read at padding",
+            "kernels/tvm/cpu/content_bias.py",
+            "T.Select(valid, by_query + by_key, simd.splat(0.0))",
+            "by_query + by_key",
+        ),
+        (
+            "second launch overwrites content gradient",
+            "kernels/tvm/cpu/content_bias.py",
+            "index, acc, add)",
+            "index, acc)",
+        ),
     ),
     "tvm cpu's splits": (
         ["compile_tests/kernels/test_tvm_cpu.py", "-k", "thread_count or section"],

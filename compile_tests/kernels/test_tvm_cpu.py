@@ -1,7 +1,9 @@
 """Are the CPU kernels right for every instruction set and thread count?"""
 
 import dataclasses
+import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import lfattn
 from compile_tests.semantics.test_properties import EVERYTHING
 from compile_tests.support.tools import qkv
 from lfattn.kernels.tvm import toolchain
-from lfattn.kernels.tvm.cpu import library, threads
+from lfattn.kernels.tvm.cpu import library, pages, threads
 from lfattn.kernels.tvm.cpu.interface import Variant
 from lfattn.selftest import TOLERANCE, Case, Sample, compare, errors
 
@@ -26,8 +28,10 @@ def test_every_register_tile_is_right(monkeypatch, level):
         here._replace(register_tile=library.PROCESSORS[level].register_tile),
     )
     monkeypatch.setattr(library, "host", lambda: name)
-    sample = Sample(dataclasses.replace(EVERYTHING, length=700, size=21, value_size=40))
-    compare(sample, sample.run("tvm"))
+    case = dataclasses.replace(EVERYTHING, length=700, size=21, value_size=40)
+    for content_columns in (None, 19) if level in ("avx512", "neon") else (None,):
+        sample = Sample(dataclasses.replace(case, content_columns=content_columns))
+        compare(sample, sample.run("tvm"))
 
 
 @pytest.mark.parametrize(
@@ -41,24 +45,69 @@ def test_every_register_tile_is_right(monkeypatch, level):
 def test_every_instruction_set_gets_vector_code(level, triple, instruction):
     target, tile = library.PROCESSORS[level]
     builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
-    module = builder.build(Variant("forward", "float16", tile), dict(target, mtriple=triple))
+    module = builder.build(
+        Variant("forward", "float16", tile, "bfloat16"), dict(target, mtriple=triple)
+    )
     assert len(re.findall(instruction, module.inspect_source("asm"))) >= tile.rows * tile.vectors
 
 
 @pytest.mark.parametrize("count", [1, 3, 8])
-def test_any_thread_count(count):
+@pytest.mark.parametrize("content_columns", [None, 7])
+def test_any_thread_count(count, content_columns):
     torch.set_num_threads(count)
     change = {"length": 1500, "batch": 1, "key_heads": 1, "dilation": (1, 2), "window": (200, 150)}
+    change["content_columns"] = content_columns
     sample = Sample(dataclasses.replace(EVERYTHING, size=32, document_share=0.002, **change))
     compare(sample, sample.run("tvm"))
 
 
-def test_a_head_longer_than_one_section():
+@pytest.mark.parametrize("content_columns", [None, 7])
+def test_a_head_longer_than_one_section(content_columns):
     torch.set_num_threads(1)
     case = Case(9000, (70, 40), 1, 1, 2, dilation=(1, 3), global_share=0.001, bias_reach=5)
+    case = dataclasses.replace(case, content_columns=content_columns)
     # Too long for `dense`, so `chunks` in float64 is the reference.
     expected = Sample(dataclasses.replace(case, dtype=torch.float64)).run("chunks")
     assert max(errors(Sample(case).run("tvm"), expected).values()) < TOLERANCE[case.dtype]
+
+
+def test_content_gradients_repeat_bit_for_bit_on_many_threads():
+    torch.set_num_threads(4)
+    case = dataclasses.replace(EVERYTHING, length=3000, window=(99, 99), content_columns=3)
+    first, second = Sample(case).run("tvm"), Sample(case).run("tvm")
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_content_bias_keeps_its_own_dtype_and_strides(dtype):
+    def results(backend):
+        bias = lfattn.ContentBias(by_query, by_key.expand(-1, 2, -1, -1), buckets[::2])
+        with lfattn.use_backend(backend):
+            out = lfattn.sliding_window(*inputs, 40, bias=bias)
+            return out, *torch.autograd.grad(out.square().sum(), (*inputs, by_query, by_key))
+
+    inputs, buckets = qkv(length=70, requires_grad=True), torch.randint(1, 21, (61,))
+    by_query, by_key = (
+        torch.randn(2, 2, 21, 70, dtype=dtype).mT,
+        torch.randn(2, 1, 70, 21).to(dtype),
+    )
+    by_query[..., 0], by_key[..., 1] = math.nan, -math.inf  # never looked up, and a mask
+    by_query.requires_grad_(), by_key.requires_grad_()
+    for found, expected in zip(results("tvm"), results("dense"), strict=True):
+        assert found.dtype == expected.dtype
+        tolerance = TOLERANCE[dtype if found.dtype == torch.bfloat16 else torch.float32]
+        assert (found - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
+)
+def test_huge_pages_are_asked_for():
+    x = pages.prefer_huge(torch.empty(pages.SMALLEST, dtype=torch.uint8))
+    middle, maps = x.data_ptr() + x.nbytes // 2, Path("/proc/self/smaps").read_text()
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+    (flags,) = (flags for low, high, flags in regions if int(low, 16) <= middle < int(high, 16))
+    assert "hg" in flags.split()
 
 
 def test_views_that_torch_resolves_lazily():

@@ -47,13 +47,7 @@ def test_matches_dense(name, shard):
     phases = [Phase.generate] if subject.name == "triton" else settings().phases
 
     @settings(max_examples=subject.examples, phases=phases)
-    @given(
-        cases(
-            subject.dtypes,
-            subject.small,
-            content=name in ("dense", "chunks", "loop", "tvm-cuda", "triton"),
-        )
-    )
+    @given(cases(subject.dtypes, subject.small, content=True))
     def check(case):
         assume(case.length > 0 or shard == 0)  # each shard would start with the same empty case
         compare(*run(subject, case))

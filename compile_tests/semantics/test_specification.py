@@ -158,5 +158,3 @@ def test_content_bias_adds_both_sides_at_the_offsets_bucket():
     torch.testing.assert_close(weights(3, 4, bias=bias)[0, 1], scores.softmax(0))
     with pytest.raises(ValueError, match="buckets goes from 0 to 2, but by_query has 2 columns"):
         weights(3, 4, bias=bias._replace(buckets=torch.tensor([2, 0, 0])))
-    with lfattn.use_backend("tvm"), pytest.raises(lfattn.BackendError, match="no ContentBias"):
-        weights(3, 4, bias=bias)

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lfattn.kernels.tvm import ir
-from lfattn.kernels.tvm.cpu.interface import GLOBAL, ORDINARY, Inputs
+from lfattn.kernels.tvm.cpu.interface import (
+    GLOBAL,
+    ORDINARY,
+    ContentGradients,
+    ContentInputs,
+    Inputs,
+    Variant,
+)
 from lfattn.kernels.tvm.cpu.packing import Packer, storage_type
 from lfattn.kernels.tvm.cpu.simd import Simd
 from lfattn.kernels.tvm.ir import Expr, T, let, scalar_argument, tensor_argument
@@ -34,8 +41,8 @@ class Task(NamedTuple):
 
 
 class Arguments:
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(self, variant: Variant) -> None:
+        self.variant, dtype = variant, variant.dtype
         self.batch, self.heads, self.kv_heads, self.length = map(
             ir.symbol, ("batch", "heads", "kv_heads", "length")
         )
@@ -57,16 +64,33 @@ class Arguments:
         self.has_bias = _given(self.inputs.bias)
 
     def per_token(self, name: str, heads: Expr, head_dim: Expr) -> ir.Buffer:
-        return tensor_argument(name, storage_type(self.dtype), self._shape(heads, head_dim))
+        return tensor_argument(name, storage_type(self.variant.dtype), self._shape(heads, head_dim))
 
     def _shape(self, heads: Expr, head_dim: Expr) -> tuple[Expr, ...]:
         return self.batch, heads, self.length, head_dim
+
+    def content(self) -> ContentInputs | None:
+        if self.variant.content_dtype is None:
+            return None
+        shape = self._shape(self.heads, ir.symbol("content_columns"))
+        element = storage_type(self.variant.content_dtype)
+        by_query, by_key = (tensor_argument(x, element, shape) for x in ("by_query", "by_key"))
+        return ContentInputs(by_query, by_key, tensor_argument("buckets", "int64", (None,)))
+
+    def content_gradients(self, content: ContentInputs) -> ContentGradients:
+        element, shape = ir.dtype_of(content.by_query), ir.shape(content.by_query)
+        return ContentGradients(
+            grad_by_query=tensor_argument("grad_by_query", element, shape),
+            grad_by_key=tensor_argument("grad_by_key", element, shape),
+            partial_by_query=tensor_argument("partial_by_query", "float32", (None,) * 4),
+            partial_by_key=tensor_argument("partial_by_key", "float32", (None,) * 4),
+        )
 
     def finish(self, simd: Simd) -> Packer:
         """Declare the last arguments: one thread's scratch, and the tasks that it is to run."""
         scratch = tensor_argument("scratch", "float32", (None,))
         self.first_task, self.last_task = scalar_argument("first"), scalar_argument("last")
-        return Packer(simd, self.dtype, scratch)
+        return Packer(simd, self.variant.dtype, scratch)
 
     @contextlib.contextmanager
     def tasks(self, heads: Expr, packer: Packer) -> Iterator[Task]:

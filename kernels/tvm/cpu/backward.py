@@ -17,6 +17,7 @@ import math
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
+from lfattn.kernels.tvm.cpu.content_bias import ContentGradient
 from lfattn.kernels.tvm.cpu.interface import Variant
 from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
@@ -25,6 +26,10 @@ from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, when
 
 # A split is taken in sections of at most this many tokens, whose dK and dV are held in float32.
 SECTION = 4096
+
+
+def _section_length(schedule: Schedule) -> Expr:
+    return T.min(schedule.arguments.inputs.split_length, SECTION)
 
 
 class KeyGradient:
@@ -36,8 +41,7 @@ class KeyGradient:
         self.schedule, self.packer, self.simd = schedule, schedule.packer, schedule.packer.simd
         self.tensor, self.partial, self.stride = tensor, partial, stride
         self.tile_acc = self.packer.allocate(schedule.padded_tile_n * stride)
-        section_length = T.min(schedule.arguments.inputs.split_length, SECTION)
-        self.section_acc = self.packer.allocate(section_length * stride)
+        self.section_acc = self.packer.allocate(_section_length(schedule) * stride)
 
     def accumulate(self, j: Expr, p: Array, rows: Array) -> None:
         """For the register tile at key `j`: += p (keys, tile_m) @ rows (tile_m, head_dim)."""
@@ -77,7 +81,7 @@ class KeyGradient:
 class Backward:
     def __init__(self, variant: Variant) -> None:
         self.simd = simd = Simd(variant.register_tile)
-        self.arguments = a = Arguments(variant.dtype)
+        self.arguments = a = Arguments(variant)
         self.out = a.per_token("out", a.heads, a.head_dim_v)
         self.grad_out = a.per_token("grad_out", a.heads, a.head_dim_v)
         self.lse = ir.tensor_argument("lse", "float32", (a.batch, a.heads, a.length))
@@ -90,10 +94,12 @@ class Backward:
             for name in ("query", "key", "value")
         )
         self.partial_bias = ir.tensor_argument("partial_bias", "float32", (None,) * 3)
+        content = a.content()
+        content_grads = content and a.content_gradients(content)
         self.packer = packer = a.finish(simd)
 
         self.schedule = schedule = Schedule(a, packer, halo=True)
-        self.scorer = scorer = Scorer(schedule)
+        self.scorer = scorer = Scorer(schedule, content)
         rows, dim, dim_v = schedule.panel_rows, schedule.padded_head_dim, schedule.padded_head_dim_v
         self.ds, self.softcap_slope = scorer.new_tile(), scorer.new_tile()
         self.staging = packer.allocate(simd.tile_m * T.max(dim, dim_v))
@@ -103,6 +109,11 @@ class Backward:
         self.row_lse, self.delta = Array.local(rows), Array.local(rows)
         self.dk = KeyGradient(schedule, grad_key, partial_key, dim)
         self.dv = KeyGradient(schedule, grad_value, partial_value, dim_v)
+        self.dcontent = None
+        if scorer.content and content_grads:
+            self.dcontent = ContentGradient(
+                scorer.content, content_grads, _section_length(schedule)
+            )
 
     def emit(self) -> None:
         a = self.arguments
@@ -120,6 +131,8 @@ class Backward:
 
     def _query_head(self, task: Task, section: Task) -> None:
         simd, schedule, dropout = self.simd, self.schedule, self.scorer.dropout
+        if self.dcontent:
+            self.dcontent.clear_keys(task)
         with schedule.panels(task) as panel:
             dropout.hash_rows(task, panel)
             with schedule.query_tiles(panel) as row:
@@ -135,6 +148,8 @@ class Backward:
                         grad.flush_tile(section, keys)
             with when(panel.owned), schedule.query_tiles(panel) as row:
                 self._epilogue(task, panel, row)
+        if self.dcontent:
+            self.dcontent.flush_keys(task)
 
     def _prologue(self, task: Task, row: Expr) -> None:
         simd, schedule, inputs = self.simd, self.schedule, self.arguments.inputs
@@ -146,6 +161,8 @@ class Backward:
         self.packer.to_lanes(self.q_t.at(row * dim), q, dim)
         self.packer.to_lanes(self.do_t.at(row * dim_v), do, dim_v)
         simd.fill(self.dq_acc.at(row * dim), simd.tile_m * dim, 0.0)
+        if self.dcontent:
+            self.dcontent.clear_rows(row)
 
         with loop(simd.tile_m) as r:
             dot = Variable(simd.splat(0.0))
@@ -174,6 +191,8 @@ class Backward:
                 self._softmax_backward(tile, drops)
         with when(ir.all_of(panel.owned, ir.shape(self.partial_bias)[0] > 0)):
             scorer.bias.accumulate_gradient(task, panel, keys, tile, ds, self.partial_bias)
+        if self.dcontent:
+            self.dcontent.accumulate(task, panel, keys, tile, ds)
         with when(scorer.has_softcap):
             with loop(tile.start * simd.vectors, tile.stop * simd.vectors) as v:
                 slope = simd.load(self.softcap_slope, v * simd.lanes)
@@ -222,3 +241,5 @@ class Backward:
             with when(ir.negate(panel.is_global)):
                 index = (task.batch, task.head, let(i64(schedule.row_position[r])))
                 self.packer.write(self.grad_query, index, dq)
+            if self.dcontent:
+                self.dcontent.flush_row(task, panel, r)

@@ -21,15 +21,16 @@ LOWEST = -3.4e38  # a finite row_max, so that a row with no key yet never comput
 class Forward:
     def __init__(self, variant: Variant) -> None:
         self.simd = simd = Simd(variant.register_tile)
-        self.arguments = arguments = Arguments(variant.dtype)
+        self.arguments = arguments = Arguments(variant)
         self.out = arguments.per_token("out", arguments.heads, arguments.head_dim_v)
         self.lse = ir.tensor_argument("lse", "float32", (None,) * 3)
         self.partial_out = ir.tensor_argument("partial_out", "float32", (None,) * 4)
         self.partial_lse = ir.tensor_argument("partial_lse", "float32", (None,) * 3)
+        content = arguments.content()
         self.packer = packer = arguments.finish(simd)
 
         self.schedule = schedule = Schedule(arguments, packer, halo=False)
-        self.scorer = Scorer(schedule)
+        self.scorer = Scorer(schedule, content)
         rows, dim, dim_v = schedule.panel_rows, schedule.padded_head_dim, schedule.padded_head_dim_v
         self.staging = packer.allocate(simd.tile_m * T.max(dim, dim_v))
         self.q_t = packer.allocate(rows * dim)  # for each tile, (D, tile_m)

@@ -20,11 +20,12 @@ class RegisterTile(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """All that is fixed when a kernel is built. Sizes and features are run-time values."""
+    """All that is fixed when a kernel is built. Sizes and other features are run-time values."""
 
     name: str  # "forward", "backward", or a mode of the banded product
     dtype: str
     register_tile: RegisterTile
+    content_dtype: str | None = None  # that of a `ContentBias`, if the kernel takes one
 
 
 class Inputs(NamedTuple):
@@ -57,3 +58,20 @@ class Inputs(NamedTuple):
     dropout_scale: Any
     row_kinds: Any  # the kinds of row to compute: ORDINARY, GLOBAL, or both ORed together
     split_length: Any  # tokens in a split; the last of a head may have fewer
+
+
+class ContentInputs(NamedTuple):
+    """After a kernel's own arguments, if its variant has a `content_dtype`."""
+
+    by_query: Any  # (B, H, N, C)
+    by_key: Any  # (B, H, N, C)
+    buckets: Any  # (2R + 1,) int64
+
+
+class ContentGradients(NamedTuple):
+    """After `ContentInputs`, in the backward."""
+
+    grad_by_query: Any  # (B, H, N, C), written for ordinary rows and blanked for the others
+    grad_by_key: Any  # (B, H, N, C)
+    partial_by_query: Any  # (B * splits, H, G, C) float32, added to for global rows
+    partial_by_key: Any  # the same, added to for ordinary rows

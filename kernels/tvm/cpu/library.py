@@ -34,7 +34,7 @@ PROCESSORS = {
     "baseline": _processor(RegisterTile(4, 2, 4)),
 }
 
-_loaded: dict[tuple[str, torch.dtype, str], Kernel] = {}
+_loaded: dict[tuple[str, torch.dtype, torch.dtype | None, str], Kernel] = {}
 
 
 @functools.cache
@@ -46,22 +46,29 @@ def host() -> str:
     return capability if capability in PROCESSORS else "baseline"
 
 
-def kernel(name: str, dtype: torch.dtype) -> Kernel:
-    key = (name, dtype, host())
+def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = None) -> Kernel:
+    key = (name, dtype, content_dtype, host())
     if key not in _loaded:
         with toolchain.LOCK:
             if key not in _loaded:
-                _loaded[key] = _load(name, str(dtype).removeprefix("torch."), host())
+                tile = PROCESSORS[host()].register_tile
+                content = None if content_dtype is None else _name(content_dtype)
+                _loaded[key] = _load(Variant(name, _name(dtype), tile, content), host())
     return _loaded[key]
 
 
-def _load(name: str, dtype: str, level: str) -> Kernel:
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _load(variant: Variant, level: str) -> Kernel:
     import tvm_ffi
 
-    processor, here = PROCESSORS[level], Path(__file__).parent
+    here = Path(__file__).parent
     stem = cache.stem(
-        f"cpu-{name}-{dtype}-{level}",
+        f"cpu-{variant.name}-{variant.dtype}-{level}",
         [*here.glob("*.py"), here.parent / "ir.py"],
+        variant.content_dtype,
         dropout.MULTIPLIERS,
         toolchain.compiler_version(),
         platform.system(),
@@ -72,9 +79,7 @@ def _load(name: str, dtype: str, level: str) -> Kernel:
         module = tvm_ffi.load_module(str(path))
     else:
         builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
-        module = builder.build(
-            Variant(name, dtype, processor.register_tile), dict(processor.target)
-        )
+        module = builder.build(variant, dict(PROCESSORS[level].target))
         cache.try_save(stem, ".ll", module.inspect_source("ll").encode())
-    function: Kernel = module[name]
+    function: Kernel = module[variant.name]
     return function

@@ -50,7 +50,7 @@ class Packer:
         scale: Expr = None,
     ) -> None:
         def copy(start: Expr, lanes: int) -> None:
-            value = self._widen(tensor[(*index, self._columns(first + start, lanes))], lanes)
+            value = self.widen(tensor[(*index, self._columns(first + start, lanes))], lanes)
             value = value if scale is None else value * scale
             ir.store(row.buffer, [self._columns(row.offset + start, lanes)], value)
 
@@ -75,7 +75,7 @@ class Packer:
             where = (*index, self._columns(first + start, lanes))
             value = row.buffer[self._columns(row.offset + start, lanes)]
             if add:
-                value = value + (tensor[where] if exact else self._widen(tensor[where], lanes))
+                value = value + (tensor[where] if exact else self.widen(tensor[where], lanes))
             ir.store(tensor, where, value if exact else self._narrow(value, lanes))
 
         self._over(count, copy)
@@ -111,7 +111,7 @@ class Packer:
         with loop(whole * lanes, columns) as column:
             copy(column, 1)
 
-    def _widen(self, x: Expr, lanes: int) -> Expr:
+    def widen(self, x: Expr, lanes: int) -> Expr:
         if self.dtype == "float32":
             return x
         if self.dtype == "float16":

@@ -4,24 +4,28 @@ A tile is stored as (keys, tile_m). With queries in the lanes, softmax needs no 
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Task
+from lfattn.kernels.tvm.cpu.content_bias import ContentBias
 from lfattn.kernels.tvm.cpu.dropout import Dropout
+from lfattn.kernels.tvm.cpu.interface import ContentInputs
 from lfattn.kernels.tvm.cpu.relative_bias import RelativeBias
 from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.ir import Array, Expr, T, let, loop, when
 
 
 class Scorer:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, content: ContentInputs | None) -> None:
         self.schedule, self.simd = schedule, schedule.packer.simd
         self.softcap = schedule.arguments.inputs.softcap
         self.has_softcap = self.softcap > 0
         self.scores = self.new_tile()
         self.bias, self.dropout = RelativeBias(schedule), Dropout(schedule)
+        self.content = content and ContentBias(schedule, content)
 
     def new_tile(self) -> Array:
         return self.schedule.packer.allocate(self.schedule.padded_tile_n * self.simd.tile_m)
@@ -33,11 +37,23 @@ class Scorer:
             yield let(tile.start + group * self.simd.rows)
 
     def gemm_qk(
-        self, result: Array, tile: Tile, keys: Array, stride: Expr, head_dim: Expr, q_t: Array
+        self,
+        result: Array,
+        tile: Tile,
+        keys: Array,
+        stride: Expr,
+        head_dim: Expr,
+        q_t: Array,
+        prefetch: Callable[[Expr], None] | None = None,
     ) -> None:
-        """result (keys, tile_m) = keys (keys, head_dim) @ q_t (head_dim, tile_m). S, and dP."""
+        """result (keys, tile_m) = keys (keys, head_dim) @ q_t (head_dim, tile_m). S, and dP.
+
+        `prefetch` is emitted before each register tile, whose arithmetic hides the wait.
+        """
         simd = self.simd
         with self.register_tiles(tile) as j:
+            if prefetch:
+                prefetch(j)
             acc = simd.microkernel(
                 head_dim,
                 lambda r, k: keys[(j + r) * stride + k],
@@ -86,11 +102,18 @@ class Scorer:
     ) -> None:
         """Fill `scores`, and under a softcap `softcap_slope` with its derivative."""
         schedule, head_dim = self.schedule, self.schedule.arguments.head_dim
-        self.gemm_qk(self.scores, tile, schedule.k, schedule.padded_head_dim, head_dim, q_t)
+        prefetch = None
+        if self.content:
+            self.content.find_columns(panel, keys, tile)
+            prefetch = functools.partial(self.content.prefetch, task, tile)
+        dim = schedule.padded_head_dim
+        self.gemm_qk(self.scores, tile, schedule.k, dim, head_dim, q_t, prefetch)
         with when(self.has_softcap):
             self._apply_softcap(tile, softcap_slope)
         with when(schedule.arguments.has_bias):
             self.bias.add_to(self.scores, task, panel, keys, tile)
+        if self.content:
+            self.content.add_to(self.scores, task, tile)
         self._apply_mask(tile)
 
     def _apply_softcap(self, tile: Tile, slope: Array | None) -> None:

@@ -20,6 +20,14 @@ class Simd:
     def splat(self, x: Expr) -> Expr:
         return T.broadcast(T.float32(x) if isinstance(x, float) else x, self.lanes)
 
+    def vector(self, scalars: Sequence[Expr]) -> Expr:
+        return T.Shuffle(list(scalars), list(range(self.lanes)))
+
+    def prefetch(self, element: Expr) -> None:
+        """Ask for its cache line, to read, in L2: L1 is too small to keep it until then."""
+        options = (T.int32(x) for x in (0, 2, 1))
+        T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(element), *options))
+
     def ramp(self, start: Expr) -> Expr:
         """The indices of one vector."""
         return T.ramp(i64(start), T.int64(1), self.lanes)
