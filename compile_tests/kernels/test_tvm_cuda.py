@@ -46,39 +46,57 @@ def test_every_barrier_is_needed(mode, dtype):
                 check(case, mode)
 
 
-def test_the_driver_gets_the_tensors_device_and_current_stream(monkeypatch):
-    from cuda import bindings
-    from cuda.bindings import driver as real
+class FakeDriver:
+    """The calls that the launcher may make, over a thread's stack of contexts."""
 
-    fake = mock.Mock(spec=real, CUstream=real.CUstream)
-    for name in (
-        "cuDeviceGet",
-        "cuDevicePrimaryCtxRetain",
-        "cuModuleLoadData",
-        "cuModuleGetFunction",
-    ):
-        getattr(fake, name).return_value = (real.CUresult.CUDA_SUCCESS, name)
-    fake.cuCtxSetCurrent.return_value = fake.cuLaunchKernel.return_value = (
-        real.CUresult.CUDA_SUCCESS,
-    )
-    monkeypatch.setattr(bindings, "driver", fake)
+    def __init__(self):
+        from cuda.bindings import driver as real
+
+        self.CUstream, self.codes = real.CUstream, real.CUresult
+        self.ok = self.launch_status = real.CUresult.CUDA_SUCCESS
+        self.contexts, self.launches = ["the caller's"], []
+
+    def cuDeviceGet(self, index):
+        return self.ok, index
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return self.ok, f"primary {device}"
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (self.ok,)
+
+    def cuCtxPopCurrent(self):
+        return self.ok, self.contexts.pop()
+
+    def cuModuleLoadData(self, cubin):
+        assert cubin.startswith(b"\x7fELF")
+        return self.ok, self.contexts[-1]
+
+    def cuModuleGetFunction(self, module, name):
+        return self.ok, f"{name.decode()} in {module}"
+
+    def cuLaunchKernel(self, *arguments):
+        *launch, stream, parameters, _ = arguments
+        self.launches.append((self.contexts[-1], *launch, int(stream), parameters))
+        return (self.launch_status,)
+
+
+def test_a_launch_uses_the_tensors_device_and_stream_and_restores_the_context(monkeypatch):
+    fake, device = FakeDriver(), torch.device("cuda", 3)
+    monkeypatch.setattr("cuda.bindings.driver", fake)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: mock.Mock(cuda_stream=77))
+    monkeypatch.setattr(torch.cuda, "current_stream", {device: mock.Mock(cuda_stream=77)}.get)
 
-    start = driver.load(sources.source(VARIANTS[0]), "scores_kernel", torch.device("cuda", 3))
+    start = driver.load(sources.source(VARIANTS[0]), "scores_kernel", device)
+    assert fake.contexts == ["the caller's"]
     start(10, 128, 4096)
-    fake.cuDeviceGet.assert_called_once_with(3)
-    assert fake.cuModuleLoadData.call_args.args[0].startswith(b"\x7fELF")
-    *launch, stream, parameters, _ = fake.cuLaunchKernel.call_args.args
-    assert (launch, int(stream), parameters) == (
-        ["cuModuleGetFunction", 10, 1, 1, 128, 1, 1, 0],
-        77,
-        4096,
-    )
-    fake.cuLaunchKernel.return_value = (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
+    function = "scores_kernel in primary 3"
+    assert fake.launches == [("primary 3", function, 10, 1, 1, 128, 1, 1, 0, 77, 4096)]
+    fake.launch_status = fake.codes.CUDA_ERROR_INVALID_VALUE
     with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"):
         start(10, 128, 4096)
+    assert fake.contexts == ["the caller's"]
 
 
 def test_a_prebuilt_folder_serves_without_tvm(tmp_path):

@@ -3,10 +3,11 @@
 CUDA builds of torch bring those, and NVRTC.
 """
 
+import contextlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +29,26 @@ def load(source: str, name: str, device: torch.device) -> Start:
     cubin = compile_cubin(source, 10 * major + minor)
     from cuda.bindings import driver
 
-    # A thread has no current context until it calls CUDA's runtime, and autograd's may not have.
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
-    with torch.cuda.device(device):
-        _checked(driver.cuCtxSetCurrent(context))
+
+    @contextlib.contextmanager
+    def in_context() -> Iterator[None]:
+        """The thread may have another device's context, another library's, or as yet none."""
+        _checked(driver.cuCtxPushCurrent(context))
+        try:
+            yield
+        finally:
+            _checked(driver.cuCtxPopCurrent())
+
+    with in_context():
         module = _checked(driver.cuModuleLoadData(cubin))
         function = _checked(driver.cuModuleGetFunction(module, name.encode()))
 
     def start(blocks: int, threads: int, parameters: int) -> None:
-        with torch.cuda.device(device):
-            _checked(driver.cuCtxSetCurrent(context))
-            stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-            _checked(
-                driver.cuLaunchKernel(
-                    function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0
-                )
-            )
+        stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+        grid, block = (blocks, 1, 1), (threads, 1, 1)
+        with in_context():
+            _checked(driver.cuLaunchKernel(function, *grid, *block, 0, stream, parameters, 0))
 
     return start
 
