@@ -36,6 +36,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     results: dict[str, Any] = {
         "workload": dataclasses.asdict(base),
         "features": race(field, 2 * rounds),
+        "content": _content_bias(base, rounds),
         "shapes": {},
     }
     results["added_flops"] = features["64 globals"].flops / base.flops
@@ -46,11 +47,27 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     return results
 
 
+def _content_bias(base: Workload, rounds: int) -> dict[str, Any]:
+    """Beside the plain case alone, so that steps follow each other as in a training loop.
+
+    Its gradients are large, and a virtual machine may take back memory that was idle for a while.
+    """
+    results = {}
+    for dtype in dict.fromkeys((base.dtype, "bfloat16")):
+        plain = base.but(dtype=dtype)
+        pair = {"plain": plain, "content": plain.but(content_bias=True)}
+        results[dtype] = race([Entry(name, ours("auto"), x) for name, x in pair.items()], rounds)
+    return results
+
+
 def report(results: dict[str, Any]) -> str:
     seconds = results["features"]
     costs = [["time against the plain case", "forward", "forward + backward"]]
     for name in list(seconds["forward"])[1:]:
         costs.append([name, *(f"{seconds[x][name] / seconds[x]['plain']:.2f}x" for x in PASSES)])
+    for dtype, pair in results["content"].items():
+        ratios = (f"{pair[x]['content'] / pair[x]['plain']:.2f}x" for x in PASSES)
+        costs.append([f"ContentBias in a loop, {dtype}", *ratios])
     shapes = [["", "peer", "forward", "peer's ratio", "forward + backward", "peer's ratio"]]
     for name, seconds in results["shapes"].items():
         lead, peer = seconds["forward"]
