@@ -89,8 +89,10 @@ def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> 
         return _IMPLEMENTATIONS[op](*args)
 
 
-def define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+def define(
+    name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
     hidden = torch._disable_dynamo(real)
 
     def run(*args: Any) -> Any:
