@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import piecewise
+from lfattn.backends.capture import refuse_capture
 from lfattn.backends.pieces import ROWS, SCORES, Cutter, Piece, head_runs, split
-from lfattn.backends.refusals import refuse_capture
 from lfattn.band import Product
 from lfattn.call import Call, Gradients, Result, Upstream
 

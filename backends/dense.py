@@ -22,7 +22,8 @@ def allowed(call: Call) -> Tensor:
     j = torch.arange(length, device=device)
 
     if block == 1:
-        d = torch.tensor(dilation, device=device)[:, None, None]
+        # A CUDA graph couldn't capture a copy from the host.
+        d = torch.stack([j.new_full((1, 1), x) for x in dilation])
         band = ((j - i) % d == 0) & (-left * d <= j - i) & (j - i <= right * d)
     else:
         start = i - i % block

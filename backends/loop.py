@@ -2,8 +2,8 @@
 
 import torch
 
+from lfattn.backends.capture import refuse_capture
 from lfattn.backends.composition import Composition
-from lfattn.backends.refusals import refuse_capture
 from lfattn.band import Product
 from lfattn.call import Call
 
