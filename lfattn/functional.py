@@ -105,11 +105,16 @@ def sliding_window(
         (query, key, value, attention_mask, global_attention_mask, segment_ids, *special, bias),
         (scale, softcap, dropout_p),
     )
-    if torch.compiler.is_dynamo_compiling() and hasattr(query, "device_mesh"):
+    op, is_traced = forward_op, torch.compiler.is_dynamo_compiling()
+    if is_traced and hasattr(query, "device_mesh"):
         # Each rank compiles its own code for a DTensor, but torch's disk cache is keyed without
         # the rank, and would hand one rank another's. This dead node puts the rank in the key.
         torch.empty(0, torch.distributed.get_rank())
-    out, lse = forward_op(
+    elif is_traced and (global_attention_mask is not None or content):
+        from lfattn.uncaptured import op_for
+
+        op = op_for(query, value)
+    out, lse = op(
         query,
         key,
         value,

@@ -106,14 +106,21 @@ def test_one_cuda_graph_on_a_side_stream_serves_any_global_count(content):
         step.assert_as_in_eager()
 
 
-def test_compiled_with_cuda_graphs():
+@pytest.mark.parametrize("name", ["triton", "tvm", "chunks"])
+def test_compiled_with_cuda_graphs(name):
+    """The last two read the number of global tokens, so they must run between graphs."""
+    counters.clear()
     step = Step(torch.compile(lfattn.sliding_window, fullgraph=True, mode="reduce-overhead"))
-    for global_count in (1, 2, 0, 40):
-        torch.compiler.cudagraph_mark_step_begin()
-        step.change(global_count)
-        step()
-        step.assert_as_in_eager()
-    assert DEVICE == "cpu" or counters["inductor"]["cudagraph_skips"] == 0
+    # The fixture has already entered the stand-in for `triton`.
+    stand_in = contextlib.nullcontext if name == "triton" else SUBJECTS[name].stand_in
+    with stand_in(), lfattn.use_backend(name):
+        for global_count in (1, 2, 0, 40):
+            torch.compiler.cudagraph_mark_step_begin()
+            step.change(global_count)
+            step()
+            step.assert_as_in_eager()
+    if (name, DEVICE) == ("triton", "cuda"):
+        assert counters["inductor"]["cudagraph_skips"] == 0
 
 
 @pytest.mark.parametrize("dtype, training", [(torch.bfloat16, False), (torch.float16, True)])
