@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= 3.10
 PYTEST := pytest -q -n logical --maxprocesses 4 --dist worksteal
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest mutations lint benchmark compile-matrix gpu-check models
+.PHONY: demo test test-long test-oldest mutations lint benchmark compile-matrix gpu-check gpu-tune models
 
 demo: .venv/lfattn-installed
 	$(BIN)/python -m examples.long_document $(ARGS)
@@ -37,9 +37,12 @@ compile-matrix: .venv/tools-installed
 models: .venv/tools-installed
 	$(BIN)/python -m compile_tests.models.sweep
 
-# Installs nothing, so that it runs with no network on the packages that the machine has.
+# These install nothing, so that they run with no network on the packages that the machine has.
 gpu-check:
 	$(PYTHON) -m compile_tests.gpu $(ARGS)
+
+gpu-tune:
+	$(PYTHON) -m compile_tests.gpu.tune $(ARGS)
 
 .venv/lfattn-installed: pyproject.toml
 	@echo "Installing torch, transformers and TVM into .venv. This takes a few minutes."

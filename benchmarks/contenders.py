@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import lfattn
+from benchmarks import cudnn_band
 from benchmarks.workload import Attention, Workload
 
 
@@ -105,15 +106,21 @@ def _looped_sdpa(w: Workload, rows: int) -> Attention:
     return attend
 
 
-def _flex(w: Workload) -> Attention:
+def _flex(w: Workload, block: int = 128) -> Attention:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return w.sees(i, j)
 
-    mask = create_block_mask(sees, None, None, w.length, w.length, w.device)
-    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return functools.partial(compiled, block_mask=mask)
+    mask = create_block_mask(sees, None, None, w.length, w.length, w.device, BLOCK_SIZE=block)
+    tiles, mode = None, None
+    if block < 128 and w.device == "cuda":
+        # Its default tiles are wider than such a block. On an H100 the backward then has no
+        # configuration left, whatever is asked for, unless autotuning supplies more.
+        tiles = {f"BLOCK_{x}": block for x in ("M", "N", "M1", "N1", "M2", "N2")}
+        tiles, mode = tiles | {"num_warps": 4, "num_stages": 3}, "max-autotune-no-cudagraphs"
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
+    return functools.partial(compiled, block_mask=mask, kernel_options=tiles)
 
 
 def _flash(w: Workload) -> Attention:
@@ -179,6 +186,8 @@ def _longformer(w: Workload) -> Attention:
 PLAIN_SDPA = Contender("plain SDPA", lambda w: functional.scaled_dot_product_attention)
 DENSE_SDPA = Contender("SDPA with a dense mask", _dense_sdpa)
 FLEX = Contender("compiled FlexAttention", _flex, trains_on_cpu=False)
+FLEX_64 = FLEX._replace(build=functools.partial(_flex, block=64))
+CUDNN = Contender("cuDNN's windowed attention", cudnn_band.build)
 FLASH = Contender("torch's windowed flash", _flash)
 LONGFORMER = Contender("transformers' Longformer", _longformer)
 BLOCKED_SDPA = [

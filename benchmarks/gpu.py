@@ -1,17 +1,20 @@
-"""The GPU kernels beside FlexAttention, torch's flash kernel and transformers' Longformer."""
+"""The GPU kernels beside cuDNN, FlexAttention, torch's flash kernel and stock Longformer."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.contenders import FLASH, FLEX, LONGFORMER, ours
+import lfattn
+from benchmarks import timing
+from benchmarks.contenders import CUDNN, FLASH, FLEX, FLEX_64, LONGFORMER, ours
 from benchmarks.memory import peak_memory
-from benchmarks.race import PASSES, entries, progress, race
+from benchmarks.race import PASSES, best_times, checked, entries, progress
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
 LEAD = ours("triton")
-RIVALS = (FLEX, FLASH, LONGFORMER, ours("tvm"))
+RIVALS = (CUDNN, FLEX, FLEX_64, FLASH, LONGFORMER, ours("tvm"))
+HEADER = ["", "contender", "us", "GPU us", "host us", "ratio", "GPU ratio", "peak MiB"]
 
 
 def measure(base: Workload, rounds: int) -> list[dict[str, Any]]:
@@ -19,40 +22,52 @@ def measure(base: Workload, rounds: int) -> list[dict[str, Any]]:
 
 
 def workloads(base: Workload, lengths: Sequence[int] = (16384, 4096)) -> list[Workload]:
-    changes = ({"globals": 8}, {"globals": 8, "dilation": 4}, {"globals": 0}, {"globals": 64})
+    """The most telling first, in case time runs out."""
+    changes = ({"globals": 8}, {"globals": 0}, {"globals": 8, "dilation": 4}, {"globals": 64})
     return [base.but(length=length, **change) for change in changes for length in lengths]
 
 
 def measure_one(workload: Workload, rounds: int) -> dict[str, Any]:
-    progress(f"{workload.length} tokens, {workload.globals} globals, dilation {workload.dilation}")
+    progress(_label(dataclasses.asdict(workload)))
     field = entries(workload, (LEAD, *RIVALS))
-    result = {"workload": dataclasses.asdict(workload), "seconds": race(field, rounds)}
+    runners = checked(field)
+    walls = best_times(runners, workload.device, rounds)
+    times: dict[str, dict[str, Any]] = {which: {} for which in PASSES}
+    # Slowest first, so that of the variants that share a name the fastest stays.
+    for runner, wall in sorted(zip(runners, walls, strict=True), key=lambda pair: -pair[1]):
+        with lfattn.use_backend(runner.backend):
+            found = timing.apart(runner.step, workload.device, wall)
+        times[runner.which][runner.name] = found._asdict()
+    result = {"workload": dataclasses.asdict(workload), "times": times}
     if (workload.globals, workload.dilation) == (8, 1):
-        ran = result["seconds"]["training"]
-        result["bytes"] = peak_memory([x for x in field if x.name in ran and x.contender != FLEX])
+        ran = set(times["training"]) - {FLEX.name}  # which would compile again
+        result["bytes"] = peak_memory([x for x in field if x.name in ran])
     return result
 
 
-def rows(results: list[dict[str, Any]]) -> list[list[str]]:
-    """Triton's time, and each rival's as a multiple of it."""
-    table = [["", LEAD.name, *(rival.name for rival in RIVALS)]]
-    for result in results:
-        shape = "N={length}, {globals} globals, dilation {dilation}".format(**result["workload"])
-        for which in PASSES:
-            seconds = result["seconds"][which]
-            lead = seconds.get(LEAD.name)
-            times = (seconds.get(rival.name) for rival in RIVALS)
-            ratios = (f"{time / lead:.2f}x" if time and lead else "" for time in times)
-            table.append(
-                [f"{shape}, {which}", f"{1e6 * lead:.0f} us" if lead else "failed", *ratios]
-            )
-            if "bytes" in result:
-                peaks = (result["bytes"][which].get(name) for name in table[0][1:])
-                table.append(
-                    ["  its peak memory", *(f"{x / 2**20:.0f} MiB" if x else "" for x in peaks)]
-                )
-    return table
+def compared(label: str, times: dict[str, Any], lead: str) -> list[list[str]]:
+    """A row for each contender, with its times as multiples of the lead's."""
+
+    def ratio(name: str, kind: str) -> str:
+        theirs, own = times[name][kind], times.get(lead, {}).get(kind)
+        return f"{theirs / own:.2f}x" if theirs and own else ""
+
+    names = sorted(times, key=lambda name: (name != lead, times[name]["wall"]))
+    return [
+        [label * (at == 0), x, *timing.cells(times[x]), ratio(x, "wall"), ratio(x, "gpu")]
+        for at, x in enumerate(names)
+    ]
 
 
 def report(results: list[dict[str, Any]]) -> str:
-    return format_table(rows(results))
+    table = [HEADER]
+    for result in results:
+        for which, times in result["times"].items():
+            peaks = result.get("bytes", {}).get(which, {})
+            for row in compared(f"{_label(result['workload'])}, {which}", times, LEAD.name):
+                table.append([*row, f"{peaks[row[1]] / 2**20:.0f}" if row[1] in peaks else ""])
+    return format_table(table)
+
+
+def _label(workload: dict[str, Any]) -> str:
+    return "N={length}, {globals} globals, dilation {dilation}".format(**workload)

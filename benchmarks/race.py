@@ -5,13 +5,14 @@ import random
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import lfattn
 from benchmarks.contenders import Contender, ours
+from benchmarks.timing import wait_for
 from benchmarks.workload import Workload
 from lfattn.errors import BrokenBackendError
 from lfattn.selftest import TOLERANCE
@@ -25,6 +26,15 @@ class Entry(NamedTuple):
     name: str
     contender: Contender
     workload: Workload
+
+
+class Runner(NamedTuple):
+    """One pass of a contender that has shown that it is right."""
+
+    which: str
+    name: str
+    backend: str
+    step: Step
 
 
 def entries(workload: Workload, contenders: Sequence[Contender]) -> list[Entry]:
@@ -56,9 +66,20 @@ def steps(contender: Contender, workload: Workload) -> dict[str, Step]:
 def race(
     field: Sequence[Entry], rounds: int, extras: dict[str, Step] | None = None
 ) -> dict[str, dict[str, float]]:
-    """The best seconds by pass and name. What can't run is left out, and said."""
+    """The best seconds by pass and name."""
+    runners = [Runner("forward", name, "auto", step) for name, step in (extras or {}).items()]
+    runners += checked(field)
+    best: dict[str, dict[str, float]] = {which: {} for which in PASSES}
+    times = best_times(runners, field[0].workload.device, rounds)
+    for (which, name, *_), seconds in zip(runners, times, strict=True):
+        best[which][name] = min(best[which].get(name, seconds), seconds)
+    return best
+
+
+def checked(field: Sequence[Entry]) -> list[Runner]:
+    """What can't run is left out, and said."""
     torch.compiler.reset()  # or a long sweep would reach Dynamo's limit on recompiles
-    runners = [("forward", name, "auto", step) for name, step in (extras or {}).items()]
+    runners = []
     expected: dict[Workload, Sequence[Tensor]] = {}
     for name, contender, workload in field:
         progress(f"  checking {name}")
@@ -69,22 +90,23 @@ def race(
         try:
             torch.manual_seed(0)
             for which, step in steps(contender, task).items():
-                _check(name, task, _run(contender.backend, step), expected[task])
-                runners.append((which, name, contender.backend, step))
+                check(name, task, _run(contender.backend, step), expected[task])
+                runners.append(Runner(which, name, contender.backend, step))
         except Exception as error:
             if contender.name.startswith("lfattn") and not _declined(error):
                 raise
             progress(f"    left out: {type(error).__name__}: {str(error).splitlines()[0][:200]}")
+    return runners
 
-    device = field[0].workload.device
-    best = {x: {name: math.inf for which, name, *_ in runners if which == x} for x in PASSES}
+
+def best_times(runners: Sequence[Runner], device: str, rounds: int) -> list[float]:
+    best = [math.inf] * len(runners)
     for index in range(rounds):
         progress(f"  timing, round {index + 1} of {rounds}")
         # A step inherits the caches and the heap of the one before, so the order changes.
-        for which, name, backend, step in random.Random(index).sample(runners, len(runners)):
-            with lfattn.use_backend(backend):
-                seconds = seconds_of(step, device)
-            best[which][name] = min(best[which][name], seconds)
+        for at in random.Random(index).sample(range(len(runners)), len(runners)):
+            with lfattn.use_backend(runners[at].backend):
+                best[at] = min(best[at], seconds_of(runners[at].step, device))
     return best
 
 
@@ -98,7 +120,7 @@ def _run(backend: str, step: Step) -> Sequence[Tensor]:
         return step()
 
 
-def _check(name: str, task: Workload, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def check(name: str, task: Workload, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     for x, truth in zip(found, expected, strict=False):
         error = float((x.float() - truth.float()).abs().max() / truth.abs().max().clamp(min=1))
         # Both sides round, and some peers do their softmax in half precision.
@@ -106,16 +128,15 @@ def _check(name: str, task: Workload, found: Sequence[Tensor], expected: Sequenc
             raise AssertionError(f"{name} is off by {error:.2g} on {task}, so it is not timed.")
 
 
-def seconds_of(step: Step, device: str) -> float:
+def seconds_of(step: Callable[[], object], device: str) -> float:
     """Short steps are repeated back to back, as a model's layers would run them."""
-    wait: Any = torch.cuda.synchronize if device == "cuda" else lambda: None
 
     def mean_of(count: int) -> float:
-        wait()
+        wait_for(device)
         start = time.perf_counter()
         for _ in range(count):
             step()
-        wait()
+        wait_for(device)
         return (time.perf_counter() - start) / count
 
     once = mean_of(1)

@@ -2,7 +2,7 @@
 
 import argparse
 import collections
-import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -14,11 +14,11 @@ from xml.etree import ElementTree
 
 import torch
 
-from benchmarks import gpu, record
+from benchmarks import gpu, gpu_models, record
 from benchmarks.workload import Workload
-from compile_tests.support.backends import SUBJECTS
-from compile_tests.support.emulator import emulated
-from compile_tests.support.tools import ROOT
+from compile_tests.gpu import sanitizer
+from compile_tests.support.rehearsal import gpu_stand_ins
+from compile_tests.support.tools import ROOT, time_limit
 from lfattn.table import format_table
 
 TESTS = (
@@ -26,7 +26,8 @@ TESTS = (
     "compile_tests/semantics/test_diagonal_mm.py",
     "compile_tests/gpu",
 )
-TEST_SECONDS, ALL_SECONDS = 240, 420  # what has not started by then is reported as not run
+PARTS = ("tests", "sanitizer", "op", "models")
+TEST_SECONDS, SANITIZER_SECONDS = 240, 120
 
 
 def run_tests(mode, selection):
@@ -35,9 +36,9 @@ def run_tests(mode, selection):
         report = Path(folder) / "report.xml"
         workers = str(min(os.cpu_count() or 1, 14))
         options = ["-q", "--tb=short", "-n", workers, "--dist=worksteal", f"--junitxml={report}"]
+        pytest = [sys.executable, "-m", "pytest", *options, "-k", selection, *TESTS]
         # Interrupted, pytest still reports the tests that it finished.
-        limit = ["timeout", "--signal=INT", "--kill-after=20", str(TEST_SECONDS)]
-        command = [*limit, sys.executable, "-m", "pytest", *options, "-k", selection, *TESTS]
+        command = [*time_limit(TEST_SECONDS), *pytest]
         code = subprocess.call(command, cwd=ROOT, env=os.environ | {"LFATTN_TEST_MODE": mode})
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
         outcomes = {f"{x.get('name')}[{x.get('classname')}]": len(x) == 0 for x in cases}
@@ -46,60 +47,99 @@ def run_tests(mode, selection):
     return outcomes
 
 
-def measure(workload, deadline):
-    if time.monotonic() > deadline:
-        print(f"No time left for {workload}. Run again with --only none.")
-        return None
+def benchmarks(parts, rehearse):
+    """(part, function) pairs, the most telling first."""
+    base, lengths, rounds, layers = Workload("cuda", "bfloat16"), (16384, 4096), 5, 12
+    if rehearse:
+        base = Workload("cpu", "bfloat16", heads=1, length=128, window=32)
+        lengths, rounds, layers = (128,), 1, 1
+    workloads = gpu.workloads(base.but(batch=1 if rehearse else 4), lengths)
+    op = [("op", functools.partial(gpu.measure_one, x, rounds)) for x in workloads]
+    models = [
+        ("models", functools.partial(gpu_models.measure_one, name, base, rounds, layers))
+        for name in gpu_models.MODELS
+    ]
+    jobs = [*op[:3], *models, *([] if rehearse else op[3:])]
+    return [(part, job) for part, job in jobs if part in parts]
+
+
+def measure(job, rehearse):
     try:
-        with contextlib.ExitStack() as stack:
-            if workload.device == "cpu":
-                stack.enter_context(SUBJECTS["triton"].stand_in())
-                stack.enter_context(emulated())
-            return gpu.measure_one(workload, rounds=5 if workload.device == "cuda" else 1)
+        with gpu_stand_ins(rehearse):
+            return job()
     except Exception:  # the other results are still worth having
         traceback.print_exc()
         return None
 
 
-def main():
+def verdicts(outcomes):
+    tally = collections.defaultdict(list)
+    for name, passed in sorted(outcomes.items()):
+        tally[name.partition("[")[0].removeprefix("test_").replace("_", " ")].append(passed)
+    rows = [
+        [name, f"{'ok' if all(x) else 'FAILED'} {sum(x)}/{len(x)}"] for name, x in tally.items()
+    ]
+    return format_table([["check", "result"], *rows])
+
+
+def parse():
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
-    parser.add_argument("--only", default="", help="a pytest -k for the tests; none skips them")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument(
+        "--only", default="", help="a pytest -k for the tests; none only benchmarks"
+    )
+    parser.add_argument("--minutes", type=float, default=15, help="no benchmark starts later")
     parser.add_argument("--out", type=Path, help="the folder for gpu-check.json")
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
         sys.exit("torch sees no GPU. To try this script on the CPU: make gpu-check ARGS=--rehearse")
-    deadline = time.monotonic() + ALL_SECONDS
+    if options.only == "none":
+        options.parts = set(options.parts) - {"tests", "sanitizer"}
+    return options
+
+
+def main():
+    options = parse()
+    deadline = time.monotonic() + 60 * options.minutes
+    mode, device = ("rehearsal", "cpu") if options.rehearse else ("cuda", "cuda")
     # A rehearsal's timings mean nothing, so they stay out of the project's data.
     path = (options.out or (ROOT / "build" if options.rehearse else record.DATA)) / "gpu-check.json"
-    workloads = gpu.workloads(Workload("cuda", "bfloat16", batch=4))
-    if options.rehearse:
-        workloads = gpu.workloads(Workload("cpu", "bfloat16", heads=1, window=32), [128])[:3]
-
-    mode = "rehearsal" if options.rehearse else "cuda"
-    outcomes, timings = {} if options.only == "none" else run_tests(mode, options.only), []
+    outcomes, timings, notes = {}, {"op": [], "models": []}, []
 
     def save():
         failed = sorted(name for name, passed in outcomes.items() if not passed)
-        results = {"passed": len(outcomes) - len(failed), "failed": failed, "timings": timings}
-        record.write(path, workloads[0].device, results)
+        results = {"passed": len(outcomes) - len(failed), "failed": failed, "notes": notes}
+        record.write(path, device, results | timings)
 
-    for index, workload in enumerate(workloads):
+    if "tests" in options.parts:
+        outcomes |= run_tests(mode, options.only)
         save()
-        result = measure(workload, deadline)
-        outcomes[f"benchmark[{index}]"] = result is not None
-        timings += [result] if result else []
+    if "sanitizer" in options.parts:
+        tool = None if options.rehearse else sanitizer.find()
+        if tool:
+            outcomes |= sanitizer.run(tool, mode, SANITIZER_SECONDS)
+        elif options.rehearse:
+            ran = sanitizer.run(None, mode, TEST_SECONDS)
+            outcomes["the sanitizer's programs, unwatched"] = all(ran.values())
+        else:
+            notes.append("compute-sanitizer is not on PATH or in CUDA_HOME, so it did not run.")
+    for index, (part, job) in enumerate(benchmarks(options.parts, options.rehearse)):
+        save()
+        in_time = time.monotonic() < deadline
+        result = measure(job, options.rehearse) if in_time else None
+        outcomes[f"{part}_benchmark[{index}]"] = result is not None
+        timings[part] += [result] if result else []
+        if not in_time:
+            notes.append(f"No time was left for {job.args[0]}. Run again with --parts {part}.")
     save()
-    print(f"\nWrote {path}\n")
 
-    tally = collections.defaultdict(list)
-    for name, passed in sorted(outcomes.items()):
-        tally[name.partition("[")[0].removeprefix("test_").replace("_", " ")].append(passed)
-    table = gpu.rows(timings)
-    for name, passes in tally.items():
-        verdict = f"{'ok' if all(passes) else 'FAILED'} {sum(passes)}/{len(passes)}"
-        table.append([name, verdict, *[""] * (len(table[0]) - 2)])
-    print(format_table(table))
+    tables = [
+        x.report(timings[part])
+        for part, x in (("op", gpu), ("models", gpu_models))
+        if timings[part]
+    ]
+    print("", f"Wrote {path}", *tables, verdicts(outcomes), *notes, sep="\n\n")
     sys.exit(not all(outcomes.values()))
 
 

@@ -30,6 +30,11 @@ def backends_used():
     names += [e.name.removeprefix(prefix) for e in profile.events() if e.name.startswith(prefix)]
 
 
+def time_limit(seconds):
+    """The start of a command that is interrupted after so long, and then killed."""
+    return ["timeout", "--signal=INT", "--kill-after=20", str(seconds)]
+
+
 def start_python(code, *args, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
