@@ -12,15 +12,14 @@ DEVICES = ("cuda",)  # the types that have graphs
 
 def refuse_capture(backend: str, call: Call) -> None:
     """For the backends that size their work by the number of global tokens."""
-    if call.masks.global_attention_mask is None or not _is_capturing(call.qkv.query):
-        return
-    reason = _why_not_triton(call)
-    fix = "Use LFATTN_BACKEND=triton, or compile" if reason is None else "Compile"
-    raise BackendError(
-        f"The {backend} backend reads the number of global tokens on the host, which a CUDA graph "
-        f'can\'t capture. {fix} lfattn.sliding_window with mode="reduce-overhead", which runs it '
-        "between graphs." + ("" if reason is None else f" The triton backend can't help: {reason}")
-    )
+    if call.masks.global_attention_mask is not None:
+        _refuse(backend, call, "the number of global tokens")
+    refuse_capture_of_buckets(backend, call)
+
+
+def refuse_capture_of_buckets(backend: str, call: Call) -> None:
+    if call.content is not None:
+        _refuse(backend, call, "ContentBias.buckets, to check them,")
 
 
 def triton_can_serve(device: torch.device, dtype: torch.dtype) -> bool:
@@ -36,5 +35,13 @@ def _why_not_triton(call: Call) -> str | None:
     return None
 
 
-def _is_capturing(like: torch.Tensor) -> bool:
-    return like.device.type in DEVICES and torch.cuda.is_current_stream_capturing()
+def _refuse(backend: str, call: Call, what: str) -> None:
+    if call.qkv.query.device.type not in DEVICES or not torch.cuda.is_current_stream_capturing():
+        return
+    reason = _why_not_triton(call)
+    fix = "Use LFATTN_BACKEND=triton, or compile" if reason is None else "Compile"
+    raise BackendError(
+        f"The {backend} backend reads {what} on the host, which a CUDA graph can't capture. "
+        f'{fix} lfattn.sliding_window with mode="reduce-overhead", which runs it between graphs.'
+        + ("" if reason is None else f" The triton backend can't help: {reason}")
+    )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import bias as bias_table
+from lfattn.backends.capture import refuse_capture_of_buckets
 from lfattn.call import QKV, Call, ContentBias, Gradients, Result, Upstream
 from lfattn.errors import BackendError
 
@@ -98,6 +99,7 @@ def _tokens(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def prepare(call: Call, backward: bool) -> None:
+    refuse_capture_of_buckets("dense", call)
     batch, heads, length, _ = call.qkv.query.shape
     if batch * heads * length**2 > MAX_SCORES:
         raise BackendError(

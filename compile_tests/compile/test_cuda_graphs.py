@@ -83,3 +83,11 @@ def test_capturing_by_hand_advises_triton_only_where_it_runs(monkeypatch, old_gp
             lfattn.sliding_window(*qkv(), 4, global_attention_mask=FIRST)
     assert ("LFATTN_BACKEND=triton" in str(caught.value)) != old_gpu
     assert str(caught.value).endswith("got 7.5.") == old_gpu
+
+
+@pytest.mark.parametrize("backend", ["chunks", "dense"])
+def test_capturing_a_content_bias_by_hand_names_the_cause(monkeypatch, backend):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    bias = lfattn.ContentBias(*torch.randn(2, 2, 2, 20, 3), torch.arange(3))
+    with lfattn.use_backend(backend), pytest.raises(lfattn.BackendError, match="buckets"):
+        lfattn.sliding_window(*qkv(), 4, bias=bias)
