@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import features, gpu, headline, host, limits, models, record, scaling
+from benchmarks import features, gpu, headline, host, limits, models, record, scaling, short
 from benchmarks.race import progress
 from benchmarks.workload import Workload
 
@@ -16,6 +16,7 @@ SUITES: dict[str, Any] = {
     "scaling": scaling,
     "limits": limits,
     "models": models,
+    "short": short,
     "host": host,
     "gpu": gpu,
 }

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,17 +14,17 @@ from benchmarks.workload import Workload
 from lfattn.table import format_table
 
 _LONGFORMER = {"max_position_embeddings": 4098, "vocab_size": 50265, "type_vocab_size": 1}
-MODELS: dict[str, tuple[str, dict[str, Any], int]] = {
+Table = Mapping[str, tuple[str, Mapping[str, Any], int]]  # type, settings and length
+MODELS: Table = {
     "Longformer-base, first token global": ("longformer", _LONGFORMER, 4096),
     "ModernBERT-base": ("modernbert", {}, 8192),
-    "BERT-base": ("bert", {}, 128),
 }
 
 
 @torch.no_grad()
-def measure(base: Workload, rounds: int) -> dict[str, Any]:
+def measure(base: Workload, rounds: int, table: Table = MODELS) -> dict[str, Any]:
     results = {}
-    for name, (model_type, settings, length) in MODELS.items():
+    for name, (model_type, settings, length) in table.items():
         progress(name)
         torch.manual_seed(0)
         config = AutoConfig.for_model(model_type, **settings)
