@@ -142,6 +142,20 @@ PARTS = {
             "cutter.ordinary, cutter.tokens.real",
         ),
     ),
+    "replays": (
+        ["compile_tests/models/test_setups.py", "-k", "checkpoints_its_encoder and plain"],
+        ("no scope", "lfattn/hf/runtime/forward.py", "super().__init__(1)", "super().__init__(0)"),
+    ),
+    "answers": (
+        ["compile_tests/models/test_answers.py", "-k", "repeat_below or libraries"],
+        (
+            "question too long",
+            "lfattn/hf/runtime/global_tokens.py",
+            "index < second",
+            "index <= second",
+        ),
+        ("question's rows reused", "lfattn/hf/runtime/positions.py", "period * 3 // 4", "0"),
+    ),
     "patcher": (
         ["compile_tests/models/test_patch.py", "-k", "not fullgraph and not compiled"],
         (
@@ -158,9 +172,9 @@ PARTS = {
         ),
         (
             "last token not global",
-            "lfattn/hf/runtime/masks.py",
-            "documents.index == documents.end",
-            "documents.index < 0",
+            "lfattn/hf/runtime/global_tokens.py",
+            "first | (documents.index == documents.end)",
+            "first",
         ),
         (
             "documents joined",

@@ -68,7 +68,8 @@ def report(results: dict[str, Any]) -> str:
     groups = results["items"]
     rows = [[results["metric"], *(f"{group} ({count})" for group, count in groups.items()), "time"]]
     for name, x in results["methods"].items():
-        rows.append([name, *(f"{100 * x[group]:.1f}" for group in groups), f"{x['seconds']:.0f} s"])
+        seconds = f"{x['seconds']:.0f} s" if "seconds" in x else ""
+        rows.append([name, *(f"{100 * x[group]:.1f}" for group in groups), seconds])
     return format_table(rows)
 
 
@@ -110,6 +111,8 @@ def main(arguments: list[str] | None = None) -> None:
         progress(name)
         task = TASKS[name](words, lengths, options.seed)
         results = measure(task, task.trials() if options.trials else task.methods())
+        for found in results["methods"].values() if options.trials else ():
+            del found["seconds"]  # so that trials need no idle machine
         results |= {"text": options.text.name, "seed": options.seed}
         record.write(options.out / f"{name}{'-trials' * options.trials}.json", "cpu", results)
         print(f"\n{name}, {task.MODEL}\n\n{report(results)}\n", flush=True)
