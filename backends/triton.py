@@ -130,7 +130,9 @@ def _fix(error: Exception) -> str:
     if version and [int(x) for x in re.findall(r"\d+", version)[:2]] < [3, 6]:
         return f"It needs Triton 3.6 or later, and this is {version}. Upgrade Triton"
     if kind == "OutOfResources":
-        return "This GPU is too small for these features at this head size. Use float16 or bfloat16"
+        return "This GPU is too small for this call. Use half precision, or smaller heads"
+    if "[CUDA]" in text or "[HIP]" in text:
+        return "The GPU reported an error, which an earlier kernel may have caused. Mend that"
     if kind == "InterpreterError" and "0-dimensional" in text:
         return "Triton 3.6's interpreter fails with NumPy 2.4 or later. Upgrade Triton"
     if "Failed to find C" in text or kind == "CalledProcessError":

@@ -1,6 +1,7 @@
 """Measure lfattn beside its peers. Run it on a machine that is doing nothing else."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ def main() -> None:
         parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     base = Workload(device, options.dtype or ("float32" if device == "cpu" else "bfloat16"))
-    for name in options.suites or [x for x in SUITES if x != "gpu" or device == "cuda"]:
+    can_run = {"gpu": device == "cuda", "host": importlib.util.find_spec("triton") is not None}
+    for name in options.suites or [x for x in SUITES if can_run.get(x, True)]:
         progress(f"{name}: {SUITES[name].__doc__}")
         results = SUITES[name].measure(base, options.rounds)
         path = options.out / f"{name}-{device}-{base.dtype}.json"

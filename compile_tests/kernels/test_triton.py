@@ -76,6 +76,16 @@ def test_sizes_cause_no_compile():
     assert first is second
 
 
+def test_lengths_cause_no_compile_of_the_masks_tables():
+    with compiler.compile_only(90) as kernels, lfattn.use_backend("triton"):
+        for length in (21, 32, 1):
+            real = torch.ones(2, length, dtype=torch.bool)
+            lfattn.sliding_window(*qkv(2, 1, length, 16, dtype=torch.half), 2, attention_mask=real)
+    (tables,) = (found for name, found in kernels.items() if name != "forward_kernel")
+    assert len(tables) == 3
+    assert len({id(kernel) for kernel in tables}) == 1
+
+
 @pytest.mark.parametrize("setting, products", [("high", 1), ("highest", 3)])
 def test_float32_follows_torchs_tf32_setting(setting, products):
     torch.set_float32_matmul_precision(setting)

@@ -120,3 +120,5 @@ def test_it_compiles_with_its_assert_and_without_spills():
         report = compiler.report(kernels[name][0])
         assert report.matrix_instructions > 0
         assert report.spilled == 0
+    for name in ("query_kernel", "key_kernel"):  # or the next tile may zero a slot being read
+        assert "barrier" in kernels[name][0].asm["ttir"].rpartition("isVolatile = true")[2]

@@ -139,6 +139,7 @@ def combine(program, split, rows, transposed: tl.constexpr, config: tl.constexpr
             slot = _slot_rows(program, split.first_slot + number, config)
             acc += tl.load(slot[:, None] + column, mask, 0.0, volatile=True)
         tl.store(gradient[:, None] + column, acc, mask)
+    tl.debug_barrier()  # the next tile zeroes a slot, which another warp may still be reading
 
 
 @triton.constexpr_function

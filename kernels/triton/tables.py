@@ -86,7 +86,7 @@ def _read(pointer, strides, batch, position, wanted):
     return tl.load(pointer + offset, wanted, 0)
 
 
-@triton.jit(do_not_specialize=["length", "counters"])
+@triton.jit(do_not_specialize=["seqlen", "counters"])
 def tables_kernel(pointers, strides, seqlen, counters, scan: tl.constexpr):
     batch = tl.program_id(0).to(tl.int64)
     tables = _example(pointers.tables, batch, seqlen, counters)
