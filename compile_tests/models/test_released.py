@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 
 import lfattn
+from compile_tests.models.sweep import IS_OLDER
 
 FOLDERS = sorted((Path(__file__).parent / "checkpoints").glob("release-*/*"))
 TEXTS = [" ".join(f"w{i}" for i in range(words)) for words in (90, 30)]
-every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
 def load(folder):
@@ -35,7 +35,7 @@ def check(model, folder):
     torch.testing.assert_close(outputs(model, folder), expected, atol=1e-4, rtol=1e-4)
 
 
-@every_folder
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_saved_folder(folder, tmp_path):
     model = load(folder)
     check(model, folder)
@@ -43,7 +43,12 @@ def test_a_saved_folder(folder, tmp_path):
     check(load(tmp_path), folder)
 
 
-@every_folder
+# A pickle also holds transformers' own objects, and ModernBERT's don't exist in its older releases.
+@pytest.mark.parametrize(
+    "folder",
+    [x for x in FOLDERS if not (IS_OLDER and x.name == "modernbert")],
+    ids=lambda folder: folder.name,
+)
 def test_a_pickled_model(folder, tmp_path):
     model = torch.load(folder / "model.pickle", weights_only=False)
     check(model, folder)

@@ -186,7 +186,13 @@ def test_checking_a_copied_attention_class_changes_no_weight():
 def test_offloaded_weights(model_type, tmp_path):
     tiny(model_type).save_pretrained(tmp_path)
     options, inputs = {"window": 4, "max_length": 100, "global_projections": True}, marked(100)
-    on_disk = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    # Older releases of Accelerate refuse to offload a whole model.
+    devices = {"embeddings": "disk", "encoder": "disk", "pooler": "cpu"}
+    if model_type == "bart":
+        parts = ("embed_positions", "layers", "layernorm_embedding")
+        devices = dict.fromkeys(("shared", "decoder", "encoder.embed_tokens"), "cpu")
+        devices |= {f"encoder.{part}": "disk" for part in parts}
+    on_disk = {"device_map": devices, "offload_folder": tmp_path / "offloaded"}
     resident = lfattn.patch(tiny(model_type), **options)
     expected = resident(**inputs)[0]
     model = lfattn.patch(AutoModel.from_pretrained(tmp_path, **on_disk), **options)

@@ -90,7 +90,7 @@ def _take_from_head(inputs: Inputs) -> None:
     if isinstance(head, _HeadCall):
         missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}
         inputs.update(missing)
-        head.runs, head.deliveries = head.runs + 1, head.deliveries + bool(missing)
+        head.runs, head.deliveries = head.runs + 1, head.deliveries + len(missing)
 
 
 def _had_flash_attention(encoder: nn.Module) -> bool:

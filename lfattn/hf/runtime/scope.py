@@ -37,7 +37,9 @@ class _Closer:
 class Slot(threading.local):
     """Holds the innermost scope of one kind."""
 
-    scope: Scope | None = None
+    def __init__(self) -> None:
+        # Not a default on the class, which torch 2.11's compiler would read in place of this.
+        self.scope: Scope | None = None
 
     def peek(self) -> Scope | None:
         """A backward that raised may have left a closed one here."""
