@@ -1,6 +1,7 @@
 """Find the document that a sentence was taken out of, among its neighbours in the text."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import torch
@@ -30,13 +31,13 @@ class Retrieval(Task[Tensor]):
         for item in self.source.chance.sample(range(len(self.lengths)), len(self.lengths)):
             words = self.source.passage(self.lengths[item] - 2, start)
             start += len(words)
-            sentences = " ".join(words).split(" . ")
+            sentences = re.split(r"(?<=\.) ", " ".join(words))
             long = [x for x in sentences if len(x.split()) >= _SHORTEST_QUERY and "=" not in x]
             taken = dict.fromkeys(
                 long[(2 * at + 1) * len(long) // (2 * _QUERIES)]
                 for at in range(_QUERIES if long else 0)
             )
-            self.items[item] = " . ".join(x for x in sentences if x not in taken)
+            self.items[item] = " ".join(x for x in sentences if x not in taken)
             self.queries[item] = [self._embed(self.stock, x, self.stock_limit) for x in taken]
 
     def methods(self) -> dict[str, Method[Tensor]]:
@@ -62,6 +63,8 @@ class Retrieval(Task[Tensor]):
 
     def score(self, outputs: Sequence[Tensor], items: Sequence[int]) -> float:
         asked = [(item, query) for item in items for query in self.queries[item]]
+        if not asked:
+            raise ValueError("The text has no sentences to use as queries. Give running prose.")
         queries = torch.cat([query for _, query in asked])
         best = torch.stack([(queries @ x.T).amax(1) for x in outputs]).argmax(0)
         return float((best == torch.tensor([item for item, _ in asked])).float().mean())

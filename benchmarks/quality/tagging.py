@@ -56,7 +56,7 @@ class Tagging(Task[_Entities]):
 
     def _reference(self, item: int) -> _Entities:
         tagger = self.tagger(self.stock, self.stock_limit)
-        groups = re.finditer(rf".{{{_GROUP}}}.*?(?: \. |$)|.+", self.items[item])
+        groups = re.finditer(rf".{{{_GROUP}}}.*?(?:\. |$)|.+", self.items[item])
         return {x for group in groups for x in _entities(tagger(group[0]), group.start())}
 
 

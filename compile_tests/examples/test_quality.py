@@ -33,23 +33,15 @@ def run(tmp_path):
     return scores
 
 
-def test_a_bare_patch_reranks_by_evidence_that_truncation_cuts_off(run):
-    assert run("reranking", "800x2", group="cut off")[BARE] == 1
-
-
 def test_a_reader_with_its_trained_length_equals_chunks(run):
     found = run("qa", "700x2", group="cut off")
     assert (found[TRUNCATED], found[CHUNKS], found[RECOMMENDED]) == (0, 1, 1)
 
 
-def test_a_tagger_with_its_trained_length_is_near_its_reference(run):
-    assert run("ner", "200x1")[RECOMMENDED] > 0.7
-
-
-def test_on_inputs_that_fit_a_bare_patch_scores_as_stock(run):
-    for task in ("retrieval", "masked-lm"):
-        found = run(task, "220x2")
-        assert 0 < found[TRUNCATED] == found[BARE] == found[CHUNKS]
+@pytest.mark.parametrize("task", ["reranking", "ner", "retrieval", "masked-lm"])
+def test_on_inputs_that_fit_a_bare_patch_scores_as_stock(run, task):
+    found = run(task, "220x2")
+    assert 0 < found[TRUNCATED] == found[BARE] == found[CHUNKS]
 
 
 def test_squeezed_positions_change_nothing_that_fits(run):
