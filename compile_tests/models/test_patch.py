@@ -17,6 +17,7 @@ from transformers import (
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
+from lfattn.hf.models.table import FAMILIES
 from lfattn.hf.runtime import subclass
 
 every_type = pytest.mark.parametrize(
@@ -89,7 +90,10 @@ def test_exceptions_by_layer(model_type):
     assert "| 1      | -3 to +3 |" in str(lfattn.describe(model))
 
 
-@pytest.mark.parametrize("how", ["position_ids", "seq_idx", "cu_seq_lens_q"])
+# Where stock doesn't split by position, the sweep checks that a patched model doesn't either.
+@pytest.mark.parametrize(
+    "how", ["seq_idx", "cu_seq_lens_q", *["position_ids"] * FAMILIES["bert"].splits]
+)
 @pytest.mark.parametrize("model_type, start", [("bert", 0), ("roberta", 2)])
 def test_packed_documents_equal_separate_ones(how, model_type, start):
     model, ids = lfattn.patch(tiny(model_type), window=8), tokens(batch=1)["input_ids"]

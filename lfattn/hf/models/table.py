@@ -1,10 +1,12 @@
 """What is special about each model type: a row of data, and at most a few lines."""
 
 import functools
+import inspect
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import create_bidirectional_mask
 
 from lfattn.hf.models import albert, big_bird, deberta, longformer, position_tables, relative_bias
 from lfattn.hf.models import own_attention as own
@@ -75,6 +77,8 @@ def _each(types: str, family: Family) -> dict[str, Family]:
     return dict.fromkeys(types.split(), family)
 
 
+# Older releases of transformers split no encoder's input by position.
+_SPLITS = "position_ids" in inspect.signature(create_bidirectional_mask).parameters
 _LEARNED = ("embed_positions", position_tables.learned)
 _GENERATED = ("embed_positions", position_tables.generated)
 _DEBERTA = _own("DisentangledSelfAttention")._replace(
@@ -100,7 +104,7 @@ FAMILIES |= {
     **_each(
         """bert camembert data2vec-text electra ernie esm roberta roberta-prelayernorm roc_bert
         xlm-roberta xlm-roberta-xl xmod""",
-        Family(splits=True),
+        Family(splits=_SPLITS),
     ),
     **_each("bart blenderbot blenderbot-small marian mbart pegasus plbart", Family(table=_LEARNED)),
     **_each("t5 mt5 umt5 switch_transformers", Family(methods={"compute_bias": relative_bias.t5})),
