@@ -1,7 +1,7 @@
 """Masked dense attention: the specification of the op, as code."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,12 @@ from lfattn.call import QKV, Call, ContentBias, Gradients, Result, Upstream
 from lfattn.errors import BackendError
 
 MAX_SCORES = 2**28  # 1 GiB in float32, of which the backward holds about ten
+
+
+class Tokens(NamedTuple):
+    real: Tensor  # (B, N) bool
+    is_global: Tensor  # (B, N) bool
+    document: Tensor  # (B, N): its number
 
 
 def allowed(call: Call) -> Tensor:
@@ -30,7 +36,7 @@ def allowed(call: Call) -> Tensor:
         start = i - i % block
         band = (start - left <= j) & (j <= start + block - 1 + right)
 
-    real, is_global, document = (x[:, None] for x in _tokens(call))
+    real, is_global, document = (x[:, None] for x in tokens(call))
     seen = band | is_global[:, :, i] | is_global[:, :, None, j]
     seen = seen & real[:, :, i] & real[:, :, None, j]
     seen = seen & (document[:, :, i] == document[:, :, None, j])
@@ -44,7 +50,7 @@ def attend(call: Call) -> Result:
     seen = allowed(call)
     if call.global_qkv is None:
         return _attend_with(call, call.qkv, seen)
-    is_global = _tokens(call)[1][:, None, :]
+    is_global = tokens(call).is_global[:, None, :]
     ordinary = _attend_with(call, call.qkv, seen & ~is_global[..., None])
     special = _attend_with(call, call.global_qkv, seen & is_global[..., None])
     return Result(
@@ -54,19 +60,20 @@ def attend(call: Call) -> Result:
 
 
 def _attend_with(call: Call, qkv: QKV, seen: Tensor) -> Result:
+    probabilities, lse = weights(call, qkv, seen)
+    out = probabilities @ _answers(call, qkv.value, seen)
+    return Result(out.where((lse != -math.inf)[..., None], 0), lse)
+
+
+def weights(call: Call, qkv: QKV, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """The (B, H, N, N) weights after dropout, and each row's log-sum-exp."""
     batch, heads, length, _ = qkv.query.shape
     device, dtype = qkv.query.device, call.accumulate_dtype
     i = torch.arange(length, device=device)[:, None]
     j = torch.arange(length, device=device)
 
-    # Tokens that take no part become zeros, since a weight of zero would not hide their NaNs.
-    asks, answers = seen.any(3)[..., None], seen.any(2)[..., None]
-    query = qkv.query.to(dtype).where(asks, 0)
-    key, value = (
-        x.to(dtype).repeat_interleave(heads // x.shape[1], 1).where(answers, 0) for x in qkv[1:]
-    )
-
-    scores = call.score_scale * query @ key.mT
+    query = qkv.query.to(dtype).where(seen.any(3)[..., None], 0)
+    scores = call.score_scale * query @ _answers(call, qkv.key, seen).mT
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     if call.bias is not None:
@@ -79,23 +86,28 @@ def _attend_with(call: Call, qkv: QKV, seen: Tensor) -> Result:
 
     has_keys = (scores != -math.inf).any(3, keepdim=True)
     scores = scores.where(has_keys, 0)
-    weights = scores.softmax(3)
+    found = scores.softmax(3).where(has_keys, 0)
     if call.dropout is not None:
         b = torch.arange(batch, device=device)[:, None, None, None]
         h = torch.arange(heads, device=device)[:, None, None]
-        weights = weights * call.dropout.keep(b, h, i, j) * call.dropout.gain
-    lse = scores.logsumexp(3).where(has_keys[..., 0], -math.inf)
-    return Result((weights @ value).where(has_keys, 0), lse)
+        found = found * call.dropout.keep(b, h, i, j) * call.dropout.gain
+    return found, scores.logsumexp(3).where(has_keys[..., 0], -math.inf)
 
 
-def _tokens(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: is it real, is it global, and its document's number."""
+def _answers(call: Call, x: Tensor, seen: Tensor) -> Tensor:
+    """Keys or values for each query head. A weight of zero would not hide an unseen token's NaN."""
+    x = x.to(call.accumulate_dtype).repeat_interleave(seen.shape[1] // x.shape[1], 1)
+    return x.where(seen.any(2)[..., None], 0)
+
+
+def tokens(call: Call) -> Tokens:
     batch, _, length, _ = call.qkv.query.shape
     zeros = torch.zeros(batch, length, dtype=torch.long, device=call.qkv.query.device)
     real, is_global, ids = (zeros if mask is None else mask for mask in call.masks)
     if call.masks.attention_mask is None:
         real = zeros + 1
-    return real != 0, is_global != 0, (ids != torch.cat([ids[:, :1], ids[:, :-1]], 1)).cumsum(1)
+    document = (ids != torch.cat([ids[:, :1], ids[:, :-1]], 1)).cumsum(1)
+    return Tokens(real != 0, is_global != 0, document)
 
 
 def prepare(call: Call, backward: bool) -> None:

@@ -52,7 +52,11 @@ def _globals(mask: Tensor | None, real: Tensor | None) -> Globals | None:
     most = int(rank[:, -1].max())
     if most == 0:
         return None
-    # A scatter by rank puts the global tokens first in linear time, which a sort would not.
+    return Globals(mask, rank, globals_first(mask, rank)[:, :most])
+
+
+def globals_first(mask: Tensor, rank: Tensor) -> Tensor:
+    """Each example's positions. A scatter by rank takes linear time, which a sort would not."""
     position = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
     slot = torch.where(mask, rank - 1, rank[:, -1:] + position - rank)
-    return Globals(mask, rank, torch.empty_like(slot).scatter_(1, slot, position)[:, :most])
+    return torch.empty_like(slot).scatter(1, slot, position)

@@ -127,7 +127,7 @@ def examine(model_type):
             lfattn.patch(stock)
         except lfattn.UnsupportedModelError as error:
             assert repr(model_type) in str(error)
-            return [model_type, "no", "", "", REFUSED[model_type]]
+            return [model_type, "no", "", "", "", REFUSED[model_type]]
         raise AssertionError("it was not refused")
 
     inputs, real = inputs_for(model_type)
@@ -158,6 +158,9 @@ def examine(model_type):
         )
         with MaskedSoftmax(pair_mask(real, 2, is_global), ours):
             assert distance(found, outcome(full, inputs, real)) < 1e-4
+            weights = Target(full).encoder(**copy.deepcopy(inputs), output_attentions=True)
+        if model_type != "wav2vec2":  # whose encoder leaves them to the whole model to collect
+            check_weights(model, with_globals, real, weights)
 
     encoder = Target(model).encoder
     with torch.no_grad():
@@ -169,6 +172,7 @@ def examine(model_type):
         assert whole or not compile_whole(Target(stock).encoder, inputs)[0]
     check_replays(model, with_globals, real, found)
     check_subclass(stock, with_globals, real, found)
+    unpads = check_unpadded(stock, model, with_globals)
     if "input_ids" in inputs:
         check_inputs(stock, same, inputs)
         # ProphetNet runs on by giving every later token its last position.
@@ -192,11 +196,41 @@ def examine(model_type):
     assert distance(outcome(lfattn.unpatch(longer), inputs, real), expected) == 0
     try:
         lfattn.patch(stock, window=4, global_projections=True)
-        projections = "yes"
+        projections = True
     except lfattn.UnsupportedModelError:
-        projections = "no"
+        projections = False
     check_weights_kept(stock, before)
-    return [model_type, "yes", "yes" if whole else "no", projections, "" if whole else GRAPH_BREAK]
+    features = ["yes" if x else "no" for x in (whole, projections, unpads)]
+    return [model_type, "yes", *features, "" if whole else GRAPH_BREAK]
+
+
+def check_weights(model, inputs, real, expected):
+    """`output_attentions=True` changes no output, and gives stock's weights at real tokens."""
+    found = Target(model).encoder(**copy.deepcopy(inputs), output_attentions=True)
+    assert distance([found[0][real]], [expected[0][real]]) < 1e-4
+    assert len(found.attentions) == len(expected.attentions) > 0
+    for ours, theirs in zip(found.attentions, expected.attentions, strict=True):
+        if model.config.model_type in ("squeezebert", "prophetnet"):  # stock returns scores
+            theirs = (theirs + pair_mask(real, 2, inputs["global_attention_mask"])).softmax(3)
+        ours, theirs = (x.transpose(1, 2)[real] for x in (ours, theirs))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def check_unpadded(stock, padded, inputs):
+    """Whether `unpad=True` is served. If so, it must change nothing but the layers' work."""
+    try:
+        model = lfattn.patch(copy.deepcopy(stock), window=4, max_length=1, unpad=True)
+    except lfattn.UnsupportedModelError as error:
+        assert "unpad=True can't be honoured" in str(error)
+        return False
+    real, sizes = inputs["attention_mask"].bool(), []
+    real[1, :3] = real[0, 5:8] = False  # padding on both sides of a document, and within one
+    inputs = inputs | {"attention_mask": real.long()}
+    for module in Target(model).attention:
+        module.register_forward_hook(lambda module, args, out: sizes.append(out[0].shape[:2]))
+    assert distance(outcome(model, inputs, real), outcome(padded, inputs, real)) < 1e-4
+    assert set(sizes) == {(1, 2 * LENGTH - 9)}
+    return True
 
 
 def check_weights_kept(model, before):
@@ -308,7 +342,7 @@ def check_short_documents(stock, bare):
             assert distance([packed[0][:, 90:]], [alone]) < 1e-4
 
 
-HEADER = ["type", "served", "fullgraph", "global projections", "why not"]
+HEADER = ["type", "served", "fullgraph", "global projections", "unpad", "why not"]
 PAGE = ROOT / "docs" / "models.md"
 
 

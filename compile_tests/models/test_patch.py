@@ -267,7 +267,6 @@ def test_what_cannot_be_served_is_refused():
         ({"global_attention_mask": torch.ones(2, 39)}, r"global_attention_mask .* got \(2, 39\)"),
         ({"attention_mask": torch.zeros(2, 40)}, "all 0.0"),
         ({"segment_ids": torch.zeros(2, 40)}, "seq_idx="),
-        ({"output_attentions": True}, "output_attentions"),
         ({"position_ids": torch.arange(90, 130)[None]}, "position_ids holds 129.*max_length"),
     ],
 )

@@ -1,12 +1,21 @@
 """Write a long version of a Hugging Face encoder, with its tokenizer."""
 
 import argparse
+import importlib.util
 import json
 import shutil
 from pathlib import Path
 
-_OPTIONS = ("max_length", "trained_length", "window", "global_tokens", "global_projections")
+_OPTIONS = (
+    "max_length",
+    "trained_length",
+    "window",
+    "global_tokens",
+    "global_projections",
+    "unpad",
+)
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
+_ONNX = "model.onnx"
 _SENTENCE_FILES = (_MODULES, _LIMITS, "config_sentence_transformers.json")
 
 
@@ -21,6 +30,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--global-tokens", choices=("ends", "first", "question", "none"))
     parser.add_argument("--global-projections", action="store_true", default=None)
+    parser.add_argument(
+        "--unpad", action="store_true", default=None, help="skip padding in its layers"
+    )
+    parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
     from safetensors import SafetensorError
 
     from lfattn import hf
+    from lfattn.hf import exporting
     from lfattn.hf.runtime.settings import PATTERN_OPTIONS
     from lfattn.hf.storage import loading, staging
 
@@ -35,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
         not x.name.startswith(staging.PREFIX) for x in options.out.glob("*")
     ):
         raise ValueError(f"{options.out} exists, and would be overwritten. Name a new folder.")
+    if options.onnx and importlib.util.find_spec("onnxscript") is None:
+        raise ValueError("--onnx needs torch's exporter. Run pip install onnx onnxscript.")
     loading.check_folder(options.model)
     config = transformers.AutoConfig.from_pretrained(options.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -53,10 +69,14 @@ def run(options: argparse.Namespace) -> None:
             has_pooling = _copy_sentence_modules(options.model, stage, tokenizer.model_max_length)
             model.save_pretrained(stage)
             tokenizer.save_pretrained(stage)
+            if options.onnx:
+                signature = exporting.to_onnx(model, tokenizer, stage / _ONNX)
     except SafetensorError as error:
         raise OSError(f"The weights could not be written to {options.out}: {error}") from error
     loader = "import lfattn, then SentenceTransformer" if has_pooling else "lfattn.from_pretrained"
     print(f"{hf.describe(model)}\n\nLoad it with {loader}({str(options.out)!r}).")
+    if options.onnx:
+        print(f"{options.out / _ONNX} {signature}.{' It does no pooling.' * has_pooling}")
 
 
 def _copy_sentence_modules(source: str, out: Path, length: int) -> bool:

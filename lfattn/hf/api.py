@@ -27,6 +27,7 @@ def patch(
     global_projections: bool | None = None,
     max_length: int | None = None,
     trained_length: int | None = None,
+    unpad: bool = False,
     tokenizer: object = None,
 ) -> Model:
     """Give a Hugging Face encoder Longformer attention, in place. Patching again replaces this.
@@ -49,6 +50,8 @@ def patch(
         max_length: the position table grows to this by copying; 4096 by default.
         trained_length: the longest input that the weights were last trained on, such as 384 for
             SQuAD readers. Positions repeat below it.
+        unpad: run the layers on the batch's documents without their padding. The outputs at real
+            tokens are the same.
         tokenizer: its `model_max_length` is raised to the model's.
 
     Returns:
@@ -66,6 +69,7 @@ def patch(
         "global_projections": global_projections,
         "max_length": max_length,
         "trained_length": trained_length,
+        "unpad": unpad,
     }
     given = {name: x for name, x in options.items() if x is not None}
     passed = [] if tokenizer is None else [tokenizers.checked(tokenizer)]

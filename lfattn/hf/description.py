@@ -33,6 +33,7 @@ class Description:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     trained_length: int | None = None  # as given to `patch`
     full_length: int | None = None  # documents up to this long get full attention
+    unpad: bool = False
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -53,6 +54,8 @@ class Description:
         lines = [f"{self.model_type}, {state}, {limit}"]
         if self.trained_length is not None:
             lines[0] += f", trained length {self.trained_length}"
+        if self.unpad:
+            lines[0] += ", unpadded"
         if self.full_length is not None:
             lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
         return "\n".join([*lines, format_table(rows)])
@@ -79,5 +82,6 @@ def describe(model: nn.Module) -> Description:
             )
     names = _LENGTHS if settings.full_length else (*PATTERN_OPTIONS, *_LENGTHS)
     options = {name: getattr(settings, name) for name in names}
-    lengths = settings.trained_length, settings.full_length
-    return Description(target.type, True, target.tables.limit, tuple(layers), options, *lengths)
+    options |= {"unpad": True} if settings.unpad else {}
+    others = settings.trained_length, settings.full_length, settings.unpad
+    return Description(target.type, True, target.tables.limit, tuple(layers), options, *others)

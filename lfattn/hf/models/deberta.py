@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lfattn.call import ContentBias
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import head_count, split_heads
+from lfattn.hf.runtime.attention import Weights, head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:
@@ -24,22 +24,22 @@ def nothing(module: nn.Module, inputs: Inputs, _: Stock) -> None:
     """In place of the methods that build its masks and offsets over pairs of tokens."""
 
 
-def second_version(module: Attention2, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
+def second_version(module: Attention2, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
     qkv = projections.project(module, inputs["hidden_states"])
     terms = sum(kind in module.pos_att_type for kind in ("c2p", "p2c"))
     shared = module.share_att_key
     linears = ("key_proj", "query_proj") if shared else ("pos_key_proj", "pos_query_proj")
     span = module.pos_ebd_size if module.relative_attention else 0
-    return _disentangled(module, inputs, qkv, terms, linears, span), None
+    return _disentangled(module, inputs, qkv, terms, linears, span)
 
 
-def first_version(module: Attention1, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
+def first_version(module: Attention1, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
     heads = head_count(module)
     query, key, value = split_heads(module.in_proj(inputs["hidden_states"]), heads).chunk(3, 3)
     qkv = [query + module.q_bias.view(heads, 1, -1), key, value + module.v_bias.view(heads, 1, -1)]
     span = module.max_relative_positions if module.relative_attention else 0
     linears = ("pos_proj", "pos_q_proj")
-    return _disentangled(module, inputs, qkv, len(module.pos_att_type), linears, span), None
+    return _disentangled(module, inputs, qkv, len(module.pos_att_type), linears, span)
 
 
 def _disentangled(
@@ -49,7 +49,7 @@ def _disentangled(
     terms: int,
     linears: tuple[str, str],
     span: int,
-) -> Tensor:
+) -> tuple[Tensor, Weights]:
     """DeBERTa adds each query's and each key's product with the embedding of their offset."""
     scale = (qkv[0].shape[3] * (1 + terms)) ** -0.5
     if span == 0 or terms == 0:

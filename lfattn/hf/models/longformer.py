@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
+from lfattn.hf.models import own_attention
 from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.state import STATE
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.weights import Banded
 
 if TYPE_CHECKING:
     from transformers import LongformerModel
@@ -58,12 +60,11 @@ def run_longformer(model: LongformerModel, inputs: Inputs) -> object:
     from transformers.models.longformer import modeling_longformer as stock
 
     names = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
-    states = [model.embeddings(**{name: inputs.get(name) for name in names})]
+    run = _Run(model, inputs, model.embeddings(**{name: inputs.get(name) for name in names}))
     for layer in model.encoder.layer:
-        states = _then(model, inputs, states, layer(states[-1])[0])
-    pooled = None if model.pooler is None else model.pooler(states[-1])
-    kind = stock.LongformerBaseModelOutputWithPooling
-    return _output(model, inputs, kind, states, pooler_output=pooled)
+        run.add(*layer(run.hidden))
+    pooled = None if model.pooler is None else model.pooler(run.hidden)
+    return run.output(stock.LongformerBaseModelOutputWithPooling, pooler_output=pooled)
 
 
 def run_led(model: LEDEncoder, inputs: Inputs) -> object:
@@ -72,31 +73,54 @@ def run_led(model: LEDEncoder, inputs: Inputs) -> object:
     hidden = inputs.get("inputs_embeds")
     hidden = model.embed_tokens(inputs["input_ids"]) if hidden is None else hidden
     hidden = model.layernorm_embedding(hidden + model.embed_positions(hidden.shape[:2]))
-    states = [nn.functional.dropout(hidden, model.dropout, model.training)]
+    run = _Run(model, inputs, nn.functional.dropout(hidden, model.dropout, model.training))
     for layer in model.layers:
-        skipped = model.training and model.layerdrop > 0 and torch.rand([]) < model.layerdrop
-        states = _then(model, inputs, states, states[-1] if skipped else layer(states[-1], None)[0])
-    return _output(model, inputs, stock.LEDEncoderBaseModelOutput, states)
+        if model.training and model.layerdrop > 0 and torch.rand([]) < model.layerdrop:
+            run.add(run.hidden)
+        else:
+            run.add(*layer(run.hidden, None))
+    return run.output(stock.LEDEncoderBaseModelOutput)
 
 
-def _then(model: nn.Module, inputs: Inputs, states: list[Tensor], new: Tensor) -> list[Tensor]:
-    return [*states, new] if _option(model, inputs, "output_hidden_states") else [new]
+def attention(module: nn.Module, inputs: Inputs, stock: Stock) -> tuple[Tensor, ...]:
+    """Flat, since reentrant checkpointing tracks no tensor within a tuple."""
+    out, weights = own_attention.plain(module, inputs, stock)
+    return (out, *weights) if isinstance(weights, Banded) else (out,)
 
 
-def _option(model: nn.Module, inputs: Inputs, name: str) -> bool:
-    return bool(getattr(model.config, name) if inputs.get(name) is None else inputs[name])
+class _Run:
+    """What the caller asked to keep of each layer."""
 
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, hidden: Tensor) -> None:
+        self.config, self.inputs, self.hidden = model.config, inputs, hidden
+        self.states = [hidden] if self._option("output_hidden_states") else None
+        self.weights: list[Banded] = []
 
-def _output(
-    model: nn.Module,
-    inputs: Inputs,
-    kind: type[ModelOutput],
-    states: list[Tensor],
-    **more: Tensor | None,
-) -> object:
-    all_states = (tuple(states),) if _option(model, inputs, "output_hidden_states") else ()
-    if not _option(model, inputs, "return_dict"):
-        return (states[-1], *more.values(), *all_states)
-    return kind(
-        last_hidden_state=states[-1], hidden_states=all_states[0] if all_states else None, **more
-    )
+    def add(self, hidden: Tensor, *weights: Tensor) -> None:
+        self.hidden = hidden
+        if self.states is not None:
+            self.states.append(hidden)
+        if weights:
+            self.weights.append(Banded(*weights))
+
+    def output(self, kind: type[ModelOutput], **more: Tensor | None) -> object:
+        of_globals = [self._as_stock(x) for x in self.weights if x.is_used.shape[1] > 0]
+        kept = {
+            "hidden_states": tuple(self.states or ()) or None,
+            "attentions": tuple([x.local for x in self.weights]) or None,
+            "global_attentions": tuple(of_globals) or None,
+        }
+        if not self._option("return_dict"):
+            return (self.hidden, *more.values(), *[x for x in kept.values() if x is not None])
+        return kind(last_hidden_state=self.hidden, **more, **kept)
+
+    def _option(self, name: str) -> bool:
+        given = self.inputs.get(name)
+        return bool(getattr(self.config, name) if given is None else given)
+
+    def _as_stock(self, weights: Banded) -> Tensor:
+        """Stock leaves these padded to a multiple of its window, and unused columns uniform."""
+        window = self.config.attention_window
+        padding = -self.hidden.shape[1] % (window if isinstance(window, int) else max(window))
+        padded = nn.functional.pad(weights.of_globals, (0, 0, 0, padding))
+        return padded.where(weights.is_used[:, None, None], 1 / padded.shape[2])

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from lfattn.call import ContentBias
+from lfattn.call import QKV, ContentBias
+from lfattn.global_rows import Linears
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import attend, head_count, split_heads
+from lfattn.hf.runtime.attention import Weights, attend, head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:
@@ -27,12 +28,12 @@ def merged_attention(
     *qkv: Tensor,
     scaling: float | None = None,
     position_bias: Tensor | ContentBias | None = None,
-    global_qkv: list[Tensor] | None = None,
-) -> Tensor:
+    global_qkv: QKV | Linears | None = None,
+) -> tuple[Tensor, Weights]:
     """(B, N, H * D), with the module's own dropout."""
     dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
     query, key, value = qkv
-    out, _ = attend(
+    out, weights = attend(
         module,
         query,
         key,
@@ -42,59 +43,63 @@ def merged_attention(
         position_bias=position_bias,
         lfattn_global_qkv=global_qkv,
     )
-    return out.flatten(2)
+    return out.flatten(2), weights
 
 
 def self_attention(
     module: nn.Module, hidden: Tensor, scaling: float | None = None, bias: Tensor | None = None
-) -> Tensor:
+) -> tuple[Tensor, Weights]:
     has_global = projections.has_global(module)
-    global_qkv = projections.project(module, hidden, projections.SUFFIX) if has_global else None
+    global_qkv = projections.for_global_rows(module, hidden) if has_global else None
     qkv = projections.project(module, hidden)
-    out = merged_attention(module, *qkv, scaling=scaling, position_bias=bias, global_qkv=global_qkv)
+    out, weights = merged_attention(
+        module, *qkv, scaling=scaling, position_bias=bias, global_qkv=global_qkv
+    )
     for name in _OUTPUTS:
         out = getattr(module, name)(out) if hasattr(module, name) else out
-    return out
+    return out, weights
 
 
-def plain(module: nn.Module, inputs: Inputs, stock: Stock) -> tuple[Tensor, None]:
+def plain(module: nn.Module, inputs: Inputs, stock: Stock) -> tuple[Tensor, Weights]:
     hidden = inputs[stock.signature.names[0]]
-    return self_attention(module, hidden, bias=inputs.get("position_bias")), None
+    return self_attention(module, hidden, bias=inputs.get("position_bias"))
 
 
-def time_first(module: nn.Module, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
-    return self_attention(module, inputs["query"].transpose(0, 1)).transpose(0, 1), None
+def time_first(module: nn.Module, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
+    out, weights = self_attention(module, inputs["query"].transpose(0, 1))
+    return out.transpose(0, 1), weights
 
 
-def prophetnet(module: ProphetNetAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
-    out = self_attention(module, inputs["hidden_states"])
-    return nn.functional.dropout(out, module.dropout, module.training), None
+def prophetnet(module: ProphetNetAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
+    out, weights = self_attention(module, inputs["hidden_states"])
+    return nn.functional.dropout(out, module.dropout, module.training), weights
 
 
-def roformer(module: RoFormerSelfAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
+def roformer(module: RoFormerSelfAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
     qkv = projections.project(module, inputs["hidden_states"])
     turned = 3 if module.rotary_value else 2
     qkv[:turned] = module.apply_rotary_position_embeddings(inputs["sinusoidal_pos"], *qkv[:turned])
-    return merged_attention(module, *qkv), None
+    return merged_attention(module, *qkv)
 
 
-def squeezebert(module: SqueezeBertSelfAttention, inputs: Inputs, _: Stock) -> dict[str, Tensor]:
+def squeezebert(module: SqueezeBertSelfAttention, inputs: Inputs, _: Stock) -> dict[str, Weights]:
     """Channels come before tokens."""
     parts = (x(inputs["hidden_states"]).mT for x in (module.query, module.key, module.value))
     qkv = (split_heads(x, head_count(module)) for x in parts)
-    return {"context_layer": merged_attention(module, *qkv).mT}
+    out, weights = merged_attention(module, *qkv)
+    return {"context_layer": out.mT, "attention_score": weights}
 
 
 def ibert(
     module: IBertSelfAttention, inputs: Inputs, _: Stock
-) -> tuple[tuple[Tensor], tuple[None]]:
+) -> tuple[tuple[Tensor, Weights], tuple[None, None]]:
     """Out of its integer mode, every scaling factor is None."""
     parts = (x(inputs["hidden_states"])[0] for x in (module.query, module.key, module.value))
     qkv = (split_heads(x, head_count(module)) for x in parts)
-    return (merged_attention(module, *qkv),), (None,)
+    return merged_attention(module, *qkv), (None, None)
 
 
-def lilt(module: LiltSelfAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Tensor]:
+def lilt(module: LiltSelfAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Tensor, Weights]:
     """Text and layout add their scores, which is one product of the two joined."""
     heads = head_count(module)
     text = projections.project(module, inputs["hidden_states"])
@@ -102,7 +107,7 @@ def lilt(module: LiltSelfAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, T
     layout = [split_heads(x(inputs["layout_inputs"]), heads) for x in linears]
     query = torch.cat([x[0] * x[0].shape[3] ** -0.5 for x in (text, layout)], 3)
     key = torch.cat([text[1], layout[1]], 3)
-    first, second = (
+    (first, weights), (second, _weights) = (
         merged_attention(module, query, key, x[2], scaling=1.0) for x in (text, layout)
     )
-    return first, second
+    return first, second, weights

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lfattn.hf.models.own_attention import self_attention
+from lfattn.hf.runtime.attention import Weights
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ def mpnet(module: MPNetEncoder, inputs: Inputs, _: Stock) -> Tensor:
     return bias.T
 
 
-def longt5(module: LongT5LocalAttention, inputs: Inputs, _: Stock) -> tuple[Tensor, Tensor]:
+def longt5(
+    module: LongT5LocalAttention, inputs: Inputs, _: Stock
+) -> tuple[Tensor, Tensor, Weights]:
     bias = inputs.get("position_bias")
     if bias is None:
         reach = module.relative_attention_max_distance
@@ -41,4 +44,5 @@ def longt5(module: LongT5LocalAttention, inputs: Inputs, _: Stock) -> tuple[Tens
             offset, True, module.relative_attention_num_buckets, reach
         )
         bias = module.relative_attention_bias(bucket).T
-    return self_attention(module, inputs["hidden_states"], 1.0, bias), bias
+    out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
+    return out, bias, weights

@@ -81,6 +81,7 @@ def _each(types: str, family: Family) -> dict[str, Family]:
 _SPLITS = "position_ids" in inspect.signature(create_bidirectional_mask).parameters
 _LEARNED = ("embed_positions", position_tables.learned)
 _GENERATED = ("embed_positions", position_tables.generated)
+_T5 = Family(methods={"compute_bias": relative_bias.t5})
 _DEBERTA = _own("DisentangledSelfAttention")._replace(
     methods={"get_attention_mask": deberta.nothing, "get_rel_pos": deberta.nothing},
     pinned=("max_relative_positions",),
@@ -93,8 +94,9 @@ _BIG_BIRD = Family(
 )
 _LONGFORMER = Family(
     ("LongformerSelfAttention", "LEDEncoderSelfAttention"),
-    own.plain,
+    longformer.attention,
     functools.partial(_either_side, "one_sided_attn_window_size"),
+    banded=True,
     read_masks=longformer.read_masks,
 )
 
@@ -103,19 +105,25 @@ FAMILIES |= {
     **_each("distilbert layoutlm markuplm mobilebert splinter", Family()),
     **_each(
         """bert camembert data2vec-text electra ernie esm roberta roberta-prelayernorm roc_bert
-        xlm-roberta xlm-roberta-xl xmod""",
+        xlm-roberta xlm-roberta-xl""",
         Family(splits=_SPLITS),
     ),
     **_each("bart blenderbot blenderbot-small marian mbart pegasus plbart", Family(table=_LEARNED)),
-    **_each("t5 mt5 umt5 switch_transformers", Family(methods={"compute_bias": relative_bias.t5})),
+    **_each("t5 mt5 umt5", _T5),
     **_each("seamless_m4t seamless_m4t_v2", Family(within="text_encoder", table=_GENERATED)),
-    **_each("modernbert ultrabert neomme openai_privacy_filter", Family(own_window=_flash_window)),
+    **_each("modernbert ultrabert openai_privacy_filter", Family(own_window=_flash_window)),
     **_each("modernvbert ultravbert", Family(within="text_model", own_window=_flash_window)),
     "albert": Family(
         schedule=albert.schedule, methods={"AlbertTransformer.forward": albert.run_layers}
     ),
     "clip_text_model": Family(causal=True),
     "m2m_100": Family(table=_GENERATED),
+    "neomme": Family(
+        own_window=_flash_window, by_token={"initial_hidden_states": 1, "value_embeds": 1}
+    ),
+    "switch_transformers": _T5._replace(
+        needs_padding="its experts each take a fixed number of tokens from each row of the batch"
+    ),
     "t5gemma": Family(
         own_window=functools.partial(_either_side, "sliding_window"), read_masks=_pad_by_id
     ),
@@ -126,8 +134,14 @@ FAMILIES |= {
     "whisper": Family(
         text=False, read_masks=_ignore_mask, trained_length=lambda x: x.max_source_positions
     ),
+    "xmod": Family(splits=_SPLITS, needs_padding="it picks an adapter for each row of the batch"),
     # Those with an attention class of their own.
-    **_each("flaubert xlm", _own("MultiHeadAttention")._replace(read_masks=_pad_by_length)),
+    **_each(
+        "flaubert xlm",
+        _own("MultiHeadAttention")._replace(
+            read_masks=_pad_by_length, needs_padding="it has no module for a whole layer"
+        ),
+    ),
     "big_bird": _BIG_BIRD,
     "bigbird_pegasus": _BIG_BIRD._replace(
         attention=("BigBirdPegasusSelfAttention", "BigBirdPegasusBlockSparseAttention"),
@@ -135,12 +149,16 @@ FAMILIES |= {
     ),
     "deberta": _DEBERTA._replace(forward=deberta.first_version),
     "deberta-v2": _DEBERTA._replace(forward=deberta.second_version),
-    "fsmt": _own("Attention", forward=own.time_first)._replace(table=_GENERATED, capped=False),
+    "fsmt": _own("Attention", forward=own.time_first)._replace(
+        table=_GENERATED, capped=False, needs_padding="its layers take the batch second"
+    ),
     "ibert": _own("IBertSelfAttention", forward=own.ibert),
     "led": _LONGFORMER._replace(
         run=longformer.run_led, length="max_encoder_position_embeddings", table=_LEARNED
     ),
-    "lilt": _own("LiltSelfAttention", forward=own.lilt),
+    "lilt": _own("LiltSelfAttention", forward=own.lilt)._replace(
+        needs_padding="its layers carry two kinds of hidden state"
+    ),
     "longformer": _LONGFORMER._replace(
         run=longformer.run_longformer, read_head=longformer.default_globals
     ),
@@ -156,8 +174,12 @@ FAMILIES |= {
         table=("position_embeddings", position_tables.prophetnet)
     ),
     "rembert": _own("RemBertSelfAttention"),
-    "roformer": _own("RoFormerSelfAttention", forward=own.roformer)._replace(relative=True),
-    "squeezebert": _own("SqueezeBertSelfAttention", forward=own.squeezebert),
+    "roformer": _own("RoFormerSelfAttention", forward=own.roformer)._replace(
+        relative=True, by_token={"sinusoidal_pos": 2}
+    ),
+    "squeezebert": _own("SqueezeBertSelfAttention", forward=own.squeezebert)._replace(
+        needs_padding="its layers take the tokens last"
+    ),
     "tapas": _own("TapasSelfAttention")._replace(relative=True, capped=False),  # counts by cell
 }
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.hf.patching import entry, layers, offload
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import config_view, forward, projections, subclass
+from lfattn.hf.runtime import config_view, forward, projections, subclass, unpadding
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import LAYERS, STATE, State
 
@@ -23,6 +23,7 @@ class Plan:
         self.target, self.settings, self.heads = target, settings, heads
         self.layers = layers.planned(settings, target.own_windows(), target.heads)
         self._check_rule()
+        self.unpadded = self._unpadded_layers() if settings.unpad else []
 
         tables, stock = target.tables, settings.stock_length
         self.length = tables.length
@@ -65,6 +66,8 @@ class Plan:
             getattr(target.model, "peft_config", {}).values() if any(self.projections) else ()
         ):
             projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
+        for module in self.unpadded:
+            subclass.extend(module, {"forward": unpadding.around_layer})
         if family.table is not None:
             subclass.extend(getattr(target.encoder, family.table[0]), {"forward": family.table[1]})
         if family.switch is not None:
@@ -99,6 +102,21 @@ class Plan:
             or offload.resident_copy(getattr(module, name))
             for name in names
         }
+
+    def _unpadded_layers(self) -> list[nn.Module]:
+        target, modules = self.target, self.target.layer_modules()
+        reason = target.family.needs_padding
+        if not target.family.text:
+            reason = "it takes no padded text"
+        elif any(x.pattern is not None and x.pattern.block > 1 for x in self.layers):
+            reason = "with block=, the blocks' edges would move with the padding"
+        elif getattr(target.config, "chunk_size_feed_forward", 0):
+            reason = "chunk_size_feed_forward must divide the number of tokens"
+        elif reason is None and not (modules and all(map(subclass.can_extend, modules))):
+            reason = "its layers are not plain members of a ModuleList"
+        if reason is not None:
+            raise target.refusal(f"unpad=True can't be honoured, as {reason}. Leave it out")
+        return modules
 
     def _check_trained_length(self) -> None:
         target, trained = self.target, self.settings.trained_length

@@ -1,8 +1,10 @@
 """Checks a patch that no row vouches for, on a copy of the model that shares its weights."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,8 @@ from lfattn.hf.runtime.scope import tensors_in
 from lfattn.hf.runtime.settings import Settings
 
 _LENGTH = 24
+_KNOWN = ("transformers.", "torch.")
+_UNPADDED = "with unpad=True, a patched copy"
 
 
 def verify(target: Target, settings: Settings) -> None:
@@ -27,6 +31,38 @@ def verify(target: Target, settings: Settings) -> None:
         _verify(target, False, "a patched copy")
     if settings.global_projections and not has_global(target.attention[0]):
         _verify(target, True, "with global_projections=True, a patched copy")
+    layers = target.layer_modules() if settings.unpad else []
+    parts = (type(part) for layer in layers for part in layer.modules())
+    if layers and not (vouched and all(x.__module__.startswith(_KNOWN) for x in parts)):
+        _verify_unpadded(target, settings)
+
+
+@torch.no_grad()
+def _verify_unpadded(target: Target, settings: Settings) -> None:
+    """A layer may mix tokens outside attention, or take arguments that go by token."""
+    twin, runs = _twin(target.model), []
+    with _refusing(target, _UNPADDED):
+        inputs = _inputs(target)
+        inputs["attention_mask"][1, :2] = 0
+        for unpad in (False, True):
+            Plan(Target(twin), dataclasses.replace(settings, unpad=unpad)).apply()
+            runs.append(_run(twin, inputs))
+    _compare(target, runs[1], runs[0], _UNPADDED)
+
+
+@contextlib.contextmanager
+def _refusing(target: Target, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = f"{subject} failed on a short input ({type(error).__name__}: {error})"
+        raise target.refusal(reason) from error
+
+
+def _compare(target: Target, found: Tensor, expected: Tensor, subject: str) -> None:
+    error = float((found - expected).norm() / expected.norm())
+    if not error <= max(1e-4, 8 * torch.finfo(target.model.dtype).eps):
+        raise target.refusal(f"{subject} differs from the stock model by {error:.1g}")
 
 
 @torch.no_grad()
@@ -34,7 +70,7 @@ def _verify(target: Target, projections: bool, subject: str) -> None:
     twin = _twin(target.model)
     window = None if target.family.own_window is not None else 2**30
     wide = Settings(window, stock_length=target.stock_length)
-    try:
+    with _refusing(target, subject):
         strip(Target(twin))
         inputs = _inputs(target)
         if projections:
@@ -45,12 +81,7 @@ def _verify(target: Target, projections: bool, subject: str) -> None:
         found = _run(twin, inputs)
         _spoil(Target(twin), wide, projections)
         altered = _run(twin, inputs)
-    except Exception as error:
-        reason = f"{subject} failed on a short input ({type(error).__name__}: {error})"
-        raise target.refusal(reason) from error
-    error_size = float((found - expected).norm() / expected.norm())
-    if not error_size <= max(1e-4, 8 * torch.finfo(twin.dtype).eps):
-        raise target.refusal(f"{subject} differs from the stock model by {error_size:.1g}")
+    _compare(target, found, expected, subject)
     if torch.equal(altered, found):
         raise target.refusal(f"{subject} does not use what was patched")
 

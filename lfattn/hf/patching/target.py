@@ -74,6 +74,20 @@ class Target:
             return self.family.schedule(self.config, self.attention)
         return [(module, 0) for module in self.attention]
 
+    def layer_modules(self) -> list[nn.Module]:
+        """The outermost members of module lists that hold attention."""
+        found: dict[nn.Module, None] = {}
+        attention, seen = set(self.attention), set()
+        for stack in self.encoder.modules():
+            for member in stack if isinstance(stack, nn.ModuleList) else ():
+                within = set() if member is None else attention.intersection(member.modules())
+                if within - seen:
+                    # Beneath a checkpointing or compiling wrapper, which passes its arguments on.
+                    names = member.named_modules()
+                    found[[x for name, x in names if not unwrapped(name)][-1]] = None
+                    seen |= within
+        return list(found) if seen == attention and attention.isdisjoint(found) else []
+
     def own_windows(self) -> list[Reach | None]:
         find = self.family.own_window
         return [None if find is None else find(module) for module, _ in self.runs()]

@@ -1,19 +1,24 @@
 """What a patched attention module does: transformers' attention interface, led to the op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function
 
-from lfattn.call import ContentBias, Masks
+from lfattn import weights
+from lfattn.call import QKV, Call, ContentBias, Masks
 from lfattn.checks import MAX_LENGTH
-from lfattn.functional import sliding_window
+from lfattn.dropout import Dropout, draw_seed
+from lfattn.global_rows import Linears
+from lfattn.hf.runtime import routes
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.state import layers_of
 from lfattn.pattern import Pattern
+
+Weights = Tensor | weights.Banded | None
 
 
 def attend(
@@ -27,10 +32,10 @@ def attend(
     softcap: float | None = None,
     position_bias: Tensor | ContentBias | None = None,
     s_aux: Tensor | None = None,
-    lfattn_global_qkv: Sequence[Tensor] | None = None,
+    lfattn_global_qkv: QKV | Linears | None = None,
     lfattn_run: int = 0,
     **_: object,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Weights]:
     """(B, H, N, D) in, (B, N, H, D) out. `s_aux` holds each head's sink."""
     call, layer = current_call(), layers_of(module).get(lfattn_run)
     if layer is None:
@@ -39,41 +44,48 @@ def attend(
             "pattern. Call lfattn.patch(model) again."
         )
     layout = call.known_layout or call.read_layout(query[:, 0])
-    real, is_global, segments = _on(query.device, layout.masks)
-    pattern, causal = None if layout.is_full else layer.pattern, call.state.family.causal
-    plain = not causal and all(x is None for x in (segments, softcap, position_bias, s_aux))
-    if pattern is None and plain and not hasattr(query, "device_mesh"):
-        seen, grouped = (
-            None if real is None else real[:, None, None],
-            query.shape[1] != key.shape[1],
-        )
+    masks = _on(query.device, layout.masks if call.unpadded is None else call.unpadded.masks)
+    pattern, family = None if layout.is_full else layer.pattern, call.state.family
+    special = None if pattern is None else lfattn_global_qkv
+    if pattern is None or not layer.has_globals:
+        masks = masks._replace(global_attention_mask=None)
+    plain = all(x is None for x in (masks.segment_ids, softcap, position_bias, s_aux))
+    is_sdpa = pattern is None and plain and not family.causal and not call.wants_weights
+    if is_sdpa and routes.prefers_sdpa(query):
+        seen = None if masks.attention_mask is None else masks.attention_mask[:, None, None]
+        grouped = query.shape[1] != key.shape[1]
         out = nn.functional.scaled_dot_product_attention(
             query, key, value, seen, dropout, scale=scaling, enable_gqa=grouped
         )
         return out.transpose(1, 2), None
 
-    pattern = pattern or Pattern(MAX_LENGTH, MAX_LENGTH)
-    out, lse = sliding_window(
-        query,
-        key,
-        value,
-        (pattern.left, pattern.right),
-        dilation=pattern.dilation,
-        block=pattern.block,
-        causal=causal,
-        attention_mask=real,
-        global_attention_mask=is_global if layer.has_globals else None,
-        segment_ids=segments,
-        global_qkv=lfattn_global_qkv,
-        bias=position_bias,
+    op_call = Call(
+        QKV(query, key, value),
+        (pattern or Pattern(MAX_LENGTH, MAX_LENGTH))._replace(causal=family.causal),
+        masks,
+        bias=position_bias if isinstance(position_bias, Tensor) else None,
         scale=scaling,
         softcap=softcap,
-        dropout_p=dropout,
-        return_lse=True,
+        dropout=Dropout(dropout, draw_seed(query.device)) if dropout > 0 else None,
+        content=position_bias if isinstance(position_bias, ContentBias) else None,
+    )
+    if isinstance(special, Linears) and s_aux is None and not call.wants_weights:
+        most = layout.most_globals if call.unpadded is None else None
+        return routes.with_linears(op_call, special, most).transpose(1, 2), None
+    if isinstance(special, Linears):
+        special = special.project(query.shape[1])
+    op_call = op_call._replace(global_qkv=special)
+
+    if call.wants_weights and family.banded:
+        out, banded = weights.with_band(op_call)
+        return out.transpose(1, 2), banded
+    (out, lse), square = (
+        weights.with_square(op_call) if call.wants_weights else (routes.compute(op_call), None)
     )
     if s_aux is not None:
-        out = out * torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
-    return out.transpose(1, 2), None
+        kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
+        out, square = out * kept, None if square is None else square * kept
+    return out.transpose(1, 2), square
 
 
 def _on(device: torch.device, masks: Masks) -> Masks:

@@ -1,12 +1,24 @@
 """One call of a patched encoder, as its attention layers find it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from lfattn.call import Masks
 from lfattn.hf.runtime import masks
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
+
+
+class Unpadded(NamedTuple):
+    """A (batch, length) input as one row of T tokens."""
+
+    index: Tensor  # (T,): their places in the flattened batch
+    batch: int
+    length: int
+    masks: Masks  # (1, T)
 
 
 class EncoderCall(Scope):
@@ -15,6 +27,8 @@ class EncoderCall(Scope):
         self.state, self.inputs, self.splits, self.is_foreign = state, inputs, splits, is_foreign
         self.known_layout: masks.Layout | None = None
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`
+        self.unpadded: Unpadded | None = None
+        self.wants_weights = False
 
     def read_layout(self, tokens: Tensor) -> masks.Layout:
         """An encoder of audio or images doesn't show its length until it reaches attention."""

@@ -11,6 +11,7 @@ from lfattn.hf.runtime.subclass import is_extended, lookalike, once_each
 
 IMPLEMENTATION = "lfattn"
 _CHOICE = "_attn_implementation_internal"
+_WEIGHTS = "_output_attentions"
 
 
 def view_of(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -42,6 +43,11 @@ def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
         setattr(twin, _CHOICE, IMPLEMENTATION)
         return twin
 
+    def validate(self: PreTrainedConfig) -> None:
+        twin = copy.copy(viewed(self))
+        vars(twin)[_WEIGHTS] = False
+        twin.validate()  # type: ignore[attr-defined]
+
     members = {
         "__slots__": ("_lfattn_viewed",),
         "__new__": lambda cls, *args, **settings: stock(*args, **settings),
@@ -49,5 +55,11 @@ def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
         "__copy__": copy_of,
         "__eq__": lambda self, other: self._lfattn_viewed == viewed(other),
         _CHOICE: property(lambda self: IMPLEMENTATION, choose),
+        # Stock's setter and validator want eager attention, but ours gives its weights too.
+        "validate": validate,
+        "output_attentions": property(
+            lambda self: vars(self).get(_WEIGHTS, False),
+            lambda self, asked: vars(self).update({_WEIGHTS: asked}),
+        ),
     }
     return lookalike(stock, members)

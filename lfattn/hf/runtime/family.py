@@ -21,6 +21,7 @@ class Family(NamedTuple):
     forward: Around | None = None  # for those
     own_window: Callable[[nn.Module], Reach | None] | None = None  # of an attention module
     causal: bool = False
+    banded: bool = False  # it returns its attention weights as Longformer does
     schedule: Callable[[PreTrainedConfig, Sequence[nn.Module]], list[Run]] | None = None
 
     # Its encoder.
@@ -30,6 +31,8 @@ class Family(NamedTuple):
     switch: Callable[[nn.Module, bool], None] | None = None  # told when it is patched or unpatched
     refuses: Objection | None = None
     needs_window: Objection | None = None
+    needs_padding: str | None = None  # why its layers can't run on documents laid end to end
+    by_token: Mapping[str, int] = {}  # its layers' unusual arguments, and their tokens' dimension
 
     # Its inputs.
     text: bool = True

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lfattn.hf.runtime import input_checks, masks, positions, subclass
+from lfattn.hf.runtime import input_checks, masks, positions, subclass, unpadding
 from lfattn.hf.runtime.call import CALLS, EncoderCall
 from lfattn.hf.runtime.config_view import stock_implementation
 from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
@@ -53,7 +53,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     state: State = getattr(encoder, STATE)
     family, (names, _, is_foreign) = state.family, stock.signature
     _take_from_head(inputs)
-    input_checks.refuse_options(encoder, inputs, family.causal)
+    input_checks.refuse_options(inputs, family.causal)
     passed = {k: x for k, x in inputs.items() if k not in _OURS or (is_foreign and k in names)}
     mask = inputs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.dtype == torch.bool and family.text and not is_foreign:
@@ -62,6 +62,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
         family.read_masks(encoder, inputs)
     splits = not is_foreign and (family.splits or _had_flash_attention(encoder))
     call = EncoderCall(state, inputs, splits, is_foreign)
+    call.wants_weights = input_checks.wants_weights(encoder, inputs)
 
     tokens = inputs.get("input_ids")
     tokens = inputs.get("inputs_embeds") if tokens is None else tokens
@@ -81,6 +82,8 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
             call.positions, table = placed, getattr(encoder, family.table[0])
             if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
                 subclass.extend(table, {"forward": family.table[1]})
+        if state.settings.unpad and not call.wants_weights:
+            call.unpadded = unpadding.plan(layout.masks, tokens)
     run = None if is_foreign or tokens is None else family.run
     return CALLS.run(call, lambda: stock.run(passed) if run is None else run(encoder, passed))
 

@@ -9,14 +9,14 @@ from lfattn.call import Masks
 from lfattn.hf.runtime.subclass import Inputs
 
 
-def refuse_options(encoder: nn.Module, inputs: Inputs, causal: bool) -> None:
-    if inputs.get("output_attentions") or (
-        hasattr(encoder, "config") and getattr(encoder.config, "output_attentions", False)
-    ):
-        raise ValueError(
-            "output_attentions=True asks for attention weights, which lfattn never stores. "
-            "Leave it off, or call lfattn.unpatch(model) first."
-        )
+def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
+    asked = inputs.get("output_attentions")
+    if asked is None and hasattr(encoder, "config"):
+        asked = getattr(encoder.config, "output_attentions", False)
+    return bool(asked)
+
+
+def refuse_options(inputs: Inputs, causal: bool) -> None:
     if inputs.get("is_causal") and not causal:
         raise ValueError("is_causal=True is not supported by a patched encoder. Leave it off.")
     if inputs.get("segment_ids") is not None:
@@ -88,7 +88,7 @@ def checked_mask(mask: Tensor) -> Tensor:
     """`mask` as bool. Integers go unchecked when compiled, to spare a GPU the wait."""
     if mask.dtype != torch.bool and can_read(mask):
         _check_mask(mask)
-    elif mask.is_floating_point():
+    elif mask.is_floating_point() and not torch.onnx.is_in_onnx_export():
         mask = _compiled_check(mask, 0)
     return mask != 0
 
@@ -96,7 +96,7 @@ def checked_mask(mask: Tensor) -> Tensor:
 def checked_positions(positions: Tensor, rows: int) -> Tensor:
     if can_read(positions):
         _check_positions(positions, rows)
-    elif positions.is_cpu:
+    elif positions.is_cpu and not torch.onnx.is_in_onnx_export():
         # Inductor's own bounds check would abort the process.
         positions = _compiled_check(positions, rows)
     return positions
@@ -104,6 +104,8 @@ def checked_positions(positions: Tensor, rows: int) -> Tensor:
 
 def can_read(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):  # `vmap` may have batched it
         return False
     return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 

@@ -10,8 +10,10 @@ from lfattn.call import Masks
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
 from lfattn.hf.runtime.input_checks import can_read, checked_mask, per_token
-from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.settings import GlobalTokens, Settings
 from lfattn.hf.runtime.subclass import Inputs
+
+_MOST_GLOBALS: dict[GlobalTokens, int] = {"first": 1, "ends": 2}
 
 
 class Layout(NamedTuple):
@@ -19,6 +21,7 @@ class Layout(NamedTuple):
     documents: Documents | None  # None if nothing needs them
     is_full: bool = False  # the whole input is short enough for full attention
     is_short: Tensor | None = None  # by token, whether its document is
+    most_globals: int | None = None  # in an example, where that is known without reading a mask
 
 
 def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> Layout:
@@ -26,26 +29,27 @@ def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> La
     real = per_token("attention_mask", inputs.get("attention_mask"), tokens)
     real = None if real is None else checked_mask(real)
     segments = _segments(inputs, tokens, splits and real is None)
+    if real is not None and can_read(real) and real.all():
+        real = None  # kernels are faster without
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
     full_length = settings.full_length if given is None else None
     # A length that is dynamic takes the general way below, so that one graph serves all.
-    if full_length is not None and _is_known(tokens.shape[1] <= full_length):
+    if full_length is not None and is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
-        if real is not None and can_read(real) and real.all():
-            real = None  # as transformers does, for the sake of torch's fastest kernel
         return Layout(Masks(real, None, segments), documents, is_full=True)
 
     documents = Documents(tokens, real, segments)
     is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
     if full_length is None:
-        return Layout(Masks(real, is_global, segments), documents)
+        most = _MOST_GLOBALS.get(settings.rule) if given is None and segments is None else None
+        return Layout(Masks(real, is_global, segments), documents, most_globals=most)
     # A document whose tokens are all global has full attention, with no branch on the data.
     is_short = documents.end - documents.start < full_length
     is_global = is_short.expand_as(documents.real) if is_global is None else is_global | is_short
     return Layout(Masks(real, is_global, segments), documents, is_short=is_short)
 
 
-def _is_known(fact: bool) -> bool:
+def is_known(fact: bool) -> bool:
     return not torch.jit.is_tracing() and statically_known_true(fact)
 
 

@@ -3,11 +3,17 @@
 import sys
 
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as every_module
+from torch.utils.module_tracker import ModuleTracker
 
+from lfattn.call import QKV
+from lfattn.global_rows import Linears
 from lfattn.hf.runtime.attention import head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 SUFFIX = "_global"
+_HOOKS = ("forward_pre", "forward", "backward_pre", "backward")
 _NAMES = (
     ("query", "key", "value"),
     ("q_proj", "k_proj", "v_proj"),
@@ -54,13 +60,39 @@ def project(module: nn.Module, hidden: Tensor, suffix: str = "") -> list[Tensor]
     return [split_heads(x, x.shape[-1] // size) for x in parts]
 
 
+def for_global_rows(module: nn.Module, hidden: Tensor) -> QKV | Linears:
+    """Left uncomputed if the weights alone say what the modules would give."""
+    linears = [getattr(module, name + SUFFIX) for name in names_in(module)]
+    if len(linears) != 3 or not all(map(_is_plain, linears)):
+        return QKV(*project(module, hidden, SUFFIX))
+    biases = [x.weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in linears]
+    weights = [x.weight for x in linears]
+    is_grouped = weights[0].shape != weights[1].shape
+    return QKV(*project(module, hidden, SUFFIX)) if is_grouped else Linears(hidden, weights, biases)
+
+
+def _is_plain(linear: nn.Module) -> bool:
+    """Not adapted, quantised, sharded, offloaded or hooked."""
+    if type(linear) is not nn.Linear or "forward" in vars(linear):
+        return False
+    own = [len(getattr(linear, f"_{kind}_hooks")) for kind in _HOOKS]
+    shared = [x for kind in _HOOKS for x in getattr(every_module, f"_global_{kind}_hooks").values()]
+    # The FLOP counter's hooks only note which module is running.
+    watch = [isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in shared]
+    return (
+        sum(own) == 0 and all(watch) and type(linear.weight) in (nn.Parameter, Tensor, FakeTensor)
+    )
+
+
 def around_attention(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """Covers the usual steps between projection and attention. `probe` checks that they suffice."""
-    query, key, value = project(module, inputs[stock.signature.names[0]], SUFFIX)
-    norms = [getattr(module, name, None) for name in ("q_norm", "k_norm")]
-    if norms[0] is not None and norms[1] is not None:
-        query, key = norms[0](query), norms[1](key)
-    if inputs.get("position_embeddings") is not None:
-        rotate = sys.modules[module.__module__].apply_rotary_pos_emb
-        query, key = rotate(query, key, *inputs["position_embeddings"])
-    return stock.run(inputs | {"lfattn_global_qkv": (query, key, value)})
+    hidden, rotary = inputs[stock.signature.names[0]], inputs.get("position_embeddings")
+    query_norm, key_norm = (getattr(module, name, None) for name in ("q_norm", "k_norm"))
+    if rotary is None and (query_norm is None or key_norm is None):
+        return stock.run(inputs | {"lfattn_global_qkv": for_global_rows(module, hidden)})
+    query, key, value = project(module, hidden, SUFFIX)
+    if query_norm is not None and key_norm is not None:
+        query, key = query_norm(query), key_norm(key)
+    if rotary is not None:
+        query, key = sys.modules[module.__module__].apply_rotary_pos_emb(query, key, *rotary)
+    return stock.run(inputs | {"lfattn_global_qkv": QKV(query, key, value)})

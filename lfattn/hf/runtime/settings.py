@@ -29,12 +29,13 @@ class Settings:
     full_length: int | None = None  # documents up to this long get full attention
     separator: int | None = None  # the id of the token that ends each text of a pair
     every_layer: bool = False  # `window` also replaces the windows that layers were trained with
+    unpad: bool = False
     # What `patch` found, for `unpatch`.
     stock_length: int | None = None
     tokenizer_length: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("global_projections", "every_layer"):
+        for name in ("global_projections", "every_layer", "unpad"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         given = (name for name in LAYER_OPTIONS if name != "window" or self.window is not None)

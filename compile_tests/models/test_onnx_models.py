@@ -1,0 +1,79 @@
+"""Is an exported model right in ONNX Runtime, at other sizes and global counts than were traced?"""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+import lfattn
+from compile_tests.support.models import saved, tiny, tokens, words
+from lfattn import cli
+from lfattn.hf.patching.target import Target
+
+
+def session_of(path):
+    model = onnx.load(path)
+    assert not model.functions
+    assert {x.domain for x in model.graph.node} == {""}
+    return onnxruntime.InferenceSession(path)
+
+
+def run(session, inputs):
+    found = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    return [torch.from_numpy(x) for x in found]
+
+
+def example(names, batch, length, count):
+    inputs = tokens(length, batch)
+    inputs["attention_mask"][:, 0] = 1
+    inputs["global_attention_mask"] = (torch.rand(batch, length).argsort(1) < count).long()
+    inputs["token_type_ids"] = (torch.arange(length) >= count).long().repeat(batch, 1)
+    inputs["seq_idx"] = (torch.arange(length) * 3 // length).repeat(batch, 1)
+    return {name: inputs[name] for name in ("input_ids", "attention_mask", *names)}
+
+
+GIVEN = ["global_attention_mask"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "model_type, options, names",
+    [
+        ("bert", {}, ["token_type_ids"]),
+        ("roberta", {"trained_length": 32}, ["seq_idx"]),
+        ("distilbert", {"window": 8, "global_projections": True}, []),
+        ("deberta-v2", {"window": 8, "dilation": [1, 1, 2, 3]}, GIVEN),
+        ("t5", {"window": 8, "unpad": True}, GIVEN),
+        ("modernbert", {}, []),
+        ("longformer", {}, GIVEN),
+    ],
+)
+@torch.no_grad()
+def test_export(model_type, options, names, tmp_path):
+    model = Target(lfattn.patch(tiny(model_type), max_length=400, **options)).encoder
+    traced, path = example(names, 2, 40, 2), tmp_path / "model.onnx"
+    shapes = {name: {0: "batch", 1: "length"} for name in traced}
+    torch.onnx.export(model, (), path, kwargs=traced, dynamic_shapes=shapes)
+    session = session_of(path)
+    for sizes in ((2, 40, 2), (1, 1, 0), (3, 9, 9), (1, 300, 0), (3, 157, 21)):
+        inputs = example(names, *sizes)
+        real = inputs["attention_mask"].bool()
+        assert_close(run(session, inputs)[0][real], model(**inputs)[0][real], atol=3e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_convert(tmp_path, capsys):
+    source = saved(tiny("bert", AutoModelForQuestionAnswering), tmp_path / "source")
+    out = tmp_path / "long"
+    cli.main(["convert", source, str(out), "--onnx", "--max-length", "300"])
+    assert "and gives start_logits, end_logits" in capsys.readouterr().out
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    inputs = tokenizer([words(5)] * 3, [words(n) for n in (250, 100, 20)], padding=True)
+    inputs = inputs.convert_to_tensors("pt")
+    expected, real = lfattn.from_pretrained(out)(**inputs), inputs["attention_mask"] == 1
+    for found, logits in zip(
+        run(session_of(out / "model.onnx"), inputs), expected.values(), strict=True
+    ):
+        assert_close(found[real], logits[real], atol=3e-4, rtol=0)

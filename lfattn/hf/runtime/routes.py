@@ -1,0 +1,57 @@
+"""Where a layer's attention can be computed in two ways, which is faster. Both give the same."""
+
+import torch
+from torch import Tensor
+
+from lfattn import global_rows
+from lfattn._compute import compute
+from lfattn.backends import selection
+from lfattn.call import Call
+from lfattn.global_rows import Linears
+from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.runtime.masks import is_known
+from lfattn.kernels.tvm import toolchain
+
+# From this length the fused CPU kernel is ahead of SDPA: see docs/benchmarks.md.
+_FUSED_FROM = 1024
+
+
+def prefers_sdpa(query: Tensor) -> bool:
+    """For full attention. On a GPU, no timing has shown our kernel to be faster."""
+    if hasattr(query, "device_mesh"):
+        return False
+    # A dynamic length counts as long, so that one graph serves all.
+    if is_known(query.shape[2] < _FUSED_FROM):
+        return True
+    if torch.onnx.is_in_onnx_export():  # where SDPA would hold N x N scores
+        return False
+    return not (query.is_cpu and query.dtype != torch.float64 and _has_fused_kernel())
+
+
+# A constant, so that the backend is still no cause for a recompile.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_fused_kernel() -> bool:
+    return selection.requested() in ("auto", "tvm") and toolchain.has_compiler()
+
+
+def with_linears(call: Call, linears: Linears, most: int | None) -> Tensor:
+    """The output, for global projections that may be folded. `most` bounds the global tokens."""
+    (query, key, _), is_global = call.qkv, call.masks.global_attention_mask
+    if is_global is None:
+        is_global, most = torch.zeros_like(linears.hidden[..., 0], dtype=torch.bool), 0
+    folded = call._replace(masks=call.masks._replace(global_attention_mask=is_global))
+    is_compiling = torch.compiler.is_compiling()
+    can_fold = call.content is None and query.shape[1] == key.shape[1]
+    # Uncompiled on a GPU, the fold's many small launches would outlast the three products.
+    if can_fold and (query.is_cpu or is_compiling) and not hasattr(query, "device_mesh"):
+        if most is None and can_read(is_global):
+            most = global_rows.most_in_an_example(folded.masks)
+        if most is not None and most <= global_rows.fold_limit(query):
+            return global_rows.fold(folded, compute(call).out, linears, most)
+        # That op reads the mask, which a GPU must not wait for. Exported programs don't hold it.
+        is_plain = not (
+            torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+        )
+        if most is None and is_compiling and query.is_cpu and is_plain:
+            return global_rows.fold_if_few(folded, compute(call).out, linears)
+    return compute(call._replace(global_qkv=linears.project(query.shape[1]))).out

@@ -1,0 +1,71 @@
+"""Runs each layer on the batch's documents laid end to end, so that none works on padding.
+
+Between layers the hidden states have their padded shape, which is all that other code sees.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lfattn.call import Masks
+from lfattn.checks import MAX_LENGTH
+from lfattn.hf.runtime.call import CALLS, EncoderCall, Unpadded
+from lfattn.hf.runtime.documents import Documents
+from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.runtime.subclass import Inputs, Stock
+
+_BY_TOKEN = {"position_embeddings": 1, "position_ids": 1}
+
+
+def plan(masks: Masks, tokens: Tensor) -> Unpadded | None:
+    """Padding within a document stays, and stays masked, since it sets distances."""
+    real, is_global, segments = masks
+    if real is None or not (can_read(real) or torch.compiler.is_compiling()):
+        return None
+    documents = Documents(tokens, real, segments)
+    kept = (documents.index >= documents.start) & (documents.index <= documents.end)
+    # Poolers read each row's first token, even if it is padding.
+    index = (kept | (documents.index == 0)).flatten().nonzero()[:, 0]
+    torch._check(index.shape[0] >= 1)
+    torch._check(index.shape[0] <= MAX_LENGTH)
+
+    batch, length = real.shape
+    ids = torch.arange(batch, device=real.device)[:, None] * (length + 1)
+    ids = ids.expand(batch, length) if segments is None else ids + segments
+    unpadded = Unpadded(index, batch, length, masks)
+    real = _packed(real, unpadded)
+    real = None if can_read(real) and real.all() else real
+    is_global = None if is_global is None else _packed(is_global, unpadded)
+    return unpadded._replace(masks=Masks(real, is_global, _packed(ids, unpadded)))
+
+
+def around_layer(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    call = CALLS.peek()
+    if not isinstance(call, EncoderCall) or (unpadded := call.unpadded) is None:
+        return stock.run(inputs)
+    by_token = {stock.signature.names[0]: 1, **_BY_TOKEN, **call.state.family.by_token}
+    packed = dict(inputs)
+    for name, dim in by_token.items():
+        if isinstance(x := inputs.get(name), Tensor):
+            packed[name] = _packed(x.movedim(dim, 1), unpadded).movedim(1, dim)
+        elif x is not None:
+            packed[name] = tuple([_packed(part, unpadded) for part in x])
+    result = stock.run(packed)
+    if isinstance(result, Tensor):
+        return _padded(result, unpadded)
+    hidden, *others = result
+    return _padded(hidden, unpadded), *others
+
+
+def _packed(x: Tensor, unpadded: Unpadded) -> Tensor:
+    """(B or 1, N, ...) to (1, T, ...)"""
+    index = unpadded.index.to(x.device)
+    if x.shape[0] == 1:
+        return x.index_select(1, index % unpadded.length)
+    return x.flatten(0, 1).index_select(0, index)[None]
+
+
+def _padded(x: Tensor, unpadded: Unpadded) -> Tensor:
+    """(1, T, E) to (B, N, E), with zeros at padding."""
+    zeros = x.new_zeros(unpadded.batch * unpadded.length, x.shape[2])
+    filled = zeros.index_copy_(0, unpadded.index.to(x.device), x[0])
+    return filled.view(unpadded.batch, unpadded.length, -1)
