@@ -1,59 +1,116 @@
 """Whole models with random weights, patched beside stock: one forward of one input."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import lfattn
+from benchmarks import encoders, memory, turns, workers
 from benchmarks.race import progress, seconds_of
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
-_LONGFORMER = {"max_position_embeddings": 4098, "vocab_size": 50265, "type_vocab_size": 1}
-Table = Mapping[str, tuple[str, Mapping[str, Any], int]]  # type, settings and length
-MODELS: Table = {
-    "Longformer-base, first token global": ("longformer", _LONGFORMER, 4096),
-    "ModernBERT-base": ("modernbert", {}, 8192),
-}
-
 
 @torch.no_grad()
-def measure(base: Workload, rounds: int, table: Table = MODELS) -> dict[str, Any]:
-    results = {}
-    for name, (model_type, settings, length) in table.items():
-        progress(name)
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(model_type, **settings)
-        stock = AutoModel.from_config(config).to(base.device, base.torch_dtype).eval()
-        ids = torch.randint(5, 1000, (1, length), device=base.device)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if model_type == "longformer":
-            inputs["global_attention_mask"] = (torch.arange(length)[None] == 0).to(ids)
-        both = {"stock": stock, "patched": lfattn.patch(copy.deepcopy(stock))}
-        steps = {key: functools.partial(model, **inputs) for key, model in both.items()}
-
-        expected, found = (step()[0].float() for step in steps.values())
-        difference = float((found - expected).norm() / expected.norm())
-        if not difference < max(1e-4, 8 * torch.finfo(base.torch_dtype).eps):
-            raise AssertionError(f"{name} changes by {difference:.2g} when patched.")
-        count = 10 * rounds if length < 1000 else max(rounds // 3, 1)
-        times = [[seconds_of(step, base.device) for step in steps.values()] for _ in range(count)]
-        best = dict(zip(steps, map(min, zip(*times, strict=True)), strict=True))
-        results[name] = {"length": length, "difference": difference, "rounds": count, **best}
-    return results
+def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
+    """`settings` go into each model's config."""
+    rounds = max(rounds // 3, 3)
+    return {
+        "Longformer, 2 global tokens": _longformer(base, rounds, settings),
+        "ModernBERT": _beside_stock(
+            encoders.build("modernbert", base, **settings),
+            encoders.text(base, 2 * base.length),
+            rounds,
+        ),
+        "DeBERTa-v3": _deberta(base, rounds, settings),
+    }
 
 
 def report(results: dict[str, Any]) -> str:
-    rows = [["", "tokens", "stock", "patched", "ratio", "outputs differ by"]]
+    rows, notes = [["", "tokens", "patched", "against", "its time", "ratio"]], [""]
     for name, x in results.items():
-        times = (
-            f"{x['stock']:.3g} s",
-            f"{x['patched']:.3g} s",
-            f"{x['stock'] / x['patched']:.2f}x",
-        )
-        rows.append([name, str(x["length"]), *times, f"{x['difference']:.0e}"])
-    return format_table(rows)
+        ours = x["seconds"]["patched"]
+        for other, seconds in x["seconds"].items():
+            times = [turns.time_cell(ours), other, turns.time_cell(seconds)]
+            if other != "patched":
+                rows.append([name, str(x["length"]), *times, turns.ratio_cell(seconds, ours)])
+        if "flops" in x:
+            notes.append(f"{name}: {x['flops']:.3f} times the FLOPs of a patched RoBERTa.")
+        if "bytes" in x:
+            stock, patched = (x["bytes"][key] / 2**20 for key in ("stock", "patched"))
+            notes.append(f"{name}: {patched:,.0f} MiB beyond its weights, and stock {stock:,.0f}.")
+    return "\n".join([format_table(rows), *notes])
+
+
+def _beside_stock(
+    stock: nn.Module,
+    inputs: dict[str, Tensor],
+    rounds: int,
+    others: dict[str, Callable[[], float]] | None = None,
+) -> dict[str, Any]:
+    """For models whose function a patch keeps."""
+    name, patched = type(stock).__name__, lfattn.patch(copy.deepcopy(stock))
+    progress(name)
+    difference = encoders.checked_difference(name, patched(**inputs)[0], stock(**inputs)[0])
+    timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs), **(others or {})}
+    length = inputs["input_ids"].shape[1]
+    return {"length": length, "difference": difference, "seconds": turns.in_turn(timers, rounds)}
+
+
+def timer(model: nn.Module, inputs: dict[str, Tensor]) -> Callable[[], float]:
+    step = functools.partial(model, **inputs)
+    return functools.partial(seconds_of, step, inputs["input_ids"].device.type)
+
+
+def _longformer(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[str, Any]:
+    settings = settings | {"max_position_embeddings": base.length + 2}
+    stock, inputs = encoders.build("longformer", base, **settings), encoders.text(base, base.length)
+    inputs["global_attention_mask"] = (torch.arange(base.length, device=base.device)[None] < 2) * 1
+    with _released(stock, inputs) as others:
+        result = _beside_stock(stock, inputs, rounds, others)
+    flops = []
+    for model in (stock, encoders.build("roberta", base, **settings)):
+        lfattn.patch(model, window=base.window)
+        with FlopCounterMode(display=False) as counter:
+            model(**inputs)
+        flops.append(counter.get_total_flops())
+    return result | {"flops": flops[0] / flops[1]}
+
+
+@contextlib.contextmanager
+def _released(
+    stock: nn.Module, inputs: dict[str, Tensor]
+) -> Iterator[dict[str, Callable[[], float]]]:
+    with workers.baseline_tree() as tree, tempfile.TemporaryDirectory() as folder:
+        if tree is None:
+            yield {}
+            return
+        torch.save((stock, inputs), path := Path(folder, "model.pt"))
+        with workers.worker("saved_model.py", path, tree=tree) as seconds:
+            seconds()  # which builds its kernels
+            yield {workers.BASELINE: seconds}
+
+
+def _deberta(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """Stock attends fully, so the patched model is checked against itself on `chunks`."""
+    progress("DeBERTa-v3")
+    stock, inputs = encoders.build("deberta-v2", base, **settings), encoders.text(base, base.length)
+    both = {"patched": lfattn.patch(copy.deepcopy(stock)), "stock": stock}
+    with lfattn.use_backend("chunks"):
+        expected = both["patched"](**inputs)[0]
+    difference = encoders.checked_difference("DeBERTa", both["patched"](**inputs)[0], expected)
+    steps = {name: functools.partial(model, **inputs) for name, model in both.items()}
+    return {
+        "length": base.length,
+        "difference": difference,
+        "bytes": {name: memory.peak(step, base.device) for name, step in steps.items()},
+        "seconds": turns.in_turn({name: timer(x, inputs) for name, x in both.items()}, rounds),
+    }

@@ -1,30 +1,35 @@
 """A bare patch beside stock on inputs that fit the stock model: two base-size layers, eager."""
 
+import copy
+import itertools
 from typing import Any
 
-from benchmarks import models
+import torch
+
+import lfattn
+from benchmarks import encoders, turns
+from benchmarks.models import timer
 from benchmarks.workload import Workload
+from lfattn.table import format_table
 
-_TWO = {"num_hidden_layers": 2}
-_DEBERTA = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072} | {
-    "relative_attention": True,
-    "pos_att_type": ["c2p", "p2c"],
-    "position_buckets": 256,
-    "share_att_key": True,
-    "position_biased_input": False,
-}
-_TYPES: dict[str, dict[str, Any]] = {
-    "bert": _TWO,
-    "mpnet": _TWO | {"max_position_embeddings": 514},
-    "deberta-v2": _TWO | _DEBERTA,
-}
-MODELS = {
-    f"{model_type}, {length}": (model_type, settings, length)
-    for model_type, settings in _TYPES.items()
-    for length in (128, 512)
-}
-report = models.report
+_POSITIONS = {"bert": 512, "mpnet": 514, "deberta-v2": 512}
 
 
+@torch.no_grad()
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
-    return models.measure(base, rounds, MODELS)
+    results = {}
+    for (model_type, size), length in itertools.product(_POSITIONS.items(), (128, 512)):
+        stock = encoders.build(model_type, base, num_hidden_layers=2, max_position_embeddings=size)
+        patched, inputs = lfattn.patch(copy.deepcopy(stock)), encoders.text(base, length)
+        encoders.checked_difference(model_type, patched(**inputs)[0], stock(**inputs)[0])
+        timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs)}
+        results[f"{model_type}, {length} tokens"] = turns.in_turn(timers, 2 * rounds)
+    return results
+
+
+def report(results: dict[str, Any]) -> str:
+    rows = [
+        [name, turns.time_cell(x["patched"]), turns.ratio_cell(x["stock"], x["patched"])]
+        for name, x in results.items()
+    ]
+    return format_table([["", "patched", "stock's ratio"], *rows])

@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
+from examples import attention_map
 from lfattn.hf.patching.target import Target
 
 
@@ -85,3 +86,8 @@ def test_only_squares_have_a_limit():
     assert model(**inputs).attentions[0].shape == (1, 4, 8200, 9)
     with pytest.raises(ValueError, match="block=4"):
         lfattn.patch(model, window=8, block=4)(**tokens(), output_attentions=True)
+
+
+def test_the_example_finds_the_fact(tmp_path):
+    assert "designed" in attention_map.draw(tmp_path / "map.png")
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,54 @@
+"""`unpad=True` beside the same patched model without it: three layers of RoBERTa-base, eager."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import lfattn
+from benchmarks import encoders, turns
+from benchmarks.race import PASSES, progress, seconds_of
+from benchmarks.workload import Workload
+from lfattn.table import format_table
+
+_SHARES = {"half padding": (1, 1 / 2, 3 / 8, 1 / 8), "no padding": (1, 1)}  # of the longest
+
+
+def measure(base: Workload, rounds: int) -> dict[str, Any]:
+    stock = encoders.build("roberta", base, num_hidden_layers=3, max_position_embeddings=514)
+    both = {
+        name: lfattn.patch(copy.deepcopy(stock), window=base.window, unpad=name == "unpadded")
+        for name in ("unpadded", "padded")
+    }
+    results = {}
+    for case, shares in _SHARES.items():
+        inputs = encoders.text(base, *(int(share * base.length / 2) for share in shares))
+        real = inputs["attention_mask"].bool()
+        encoders.checked_difference(case, *(_step(x, inputs, False)[real] for x in both.values()))
+        for which in PASSES:
+            progress(f"{case}, {which}")
+            steps = {
+                name: functools.partial(_step, model, inputs, which == "training")
+                for name, model in both.items()
+            }
+            timers = {k: functools.partial(seconds_of, x, base.device) for k, x in steps.items()}
+            results[f"{case}, {which}"] = turns.in_turn(timers, rounds)
+    return results
+
+
+def _step(model: nn.Module, inputs: dict[str, Tensor], training: bool) -> Tensor:
+    with torch.set_grad_enabled(training):
+        out: Tensor = model.train(training)(**inputs)[0]
+        if training:
+            torch.autograd.grad(out[:, 0].sum(), list(model.parameters()), allow_unused=True)
+    return out
+
+
+def report(results: dict[str, Any]) -> str:
+    rows = [
+        [name, turns.time_cell(x["unpadded"]), turns.ratio_cell(x["padded"], x["unpadded"])]
+        for name, x in results.items()
+    ]
+    return format_table([["", "unpad=True", "ratio without it"], *rows])
