@@ -30,13 +30,16 @@ def accumulate(table: Tensor, offset: Tensor, grad: Tensor) -> None:
         table.index_put_((heads, index), grad, accumulate=True)
 
 
-def content_places(content: ContentBias, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+def content_places(
+    content: ContentBias, i: Tensor, j: Tensor, stored_at: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
     """Where each pair's terms lie in `by_query` and `by_key`, their last two dimensions flat.
 
     `i` and `j` broadcast to (1 or B, rows, columns).
     """
-    length, width = content.by_query.shape[2:]
+    length, width = content.by_key.shape[2:]
     column = content.buckets[columns(content.buckets, j - i)]
+    i, j = stored_at or (i, j)
     return i * width + column, j.clamp(0, length - 1) * width + column
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lfattn.backends import bias as bias_table
 from lfattn.backends.capture import refuse_capture_of_buckets
 from lfattn.call import QKV, Call, ContentBias, Gradients, Result, Upstream
+from lfattn.dispatch import torch_func_enabled
 from lfattn.errors import BackendError
 
 MAX_SCORES = 2**28  # 1 GiB in float32, of which the backward holds about ten
@@ -124,6 +125,7 @@ def forward(call: Call) -> Result:
     return attend(call)
 
 
+@torch_func_enabled()
 def backward(call: Call, upstream: Upstream) -> Gradients:
     inputs = {name: getattr(call, name) for name in Gradients._fields}
     inputs = {name: x for name, x in inputs.items() if x is not None}

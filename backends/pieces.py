@@ -88,6 +88,8 @@ class Piece(NamedTuple):
     allowed: Tensor  # (1 or B, 1, rows, columns)
     global_rows: bool
     product: Products
+    # Where `i` and `j` lie in the call's tensors, if those hold only a part of the sequence.
+    stored_at: tuple[Tensor, Tensor] | None = None
 
     @property
     def offset(self) -> Tensor:

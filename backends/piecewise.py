@@ -22,7 +22,7 @@ def forward(call: Call, cut_band: CutBand) -> Result:
     out, lse = call.empty_result()
     result = Result(out.to(call.accumulate_dtype).zero_(), lse.fill_(-math.inf))
     for piece in _pieces(call, cut_band):
-        (_merge_native if _is_native(call, piece) else _merge)(call, piece, result)
+        add_to_result(call, piece, result)
     return result
 
 
@@ -39,10 +39,18 @@ def backward(call: Call, upstream: Upstream, cut_band: CutBand) -> Gradients:
         sides = (torch.zeros_like(x, dtype=call.accumulate_dtype) for x in call.content[:2])
         grads = grads._replace(content=tuple(sides))
     for piece in _pieces(call, cut_band):
-        native = upstream.grad_lse is None and _is_native(call, piece)
-        step = _differentiate_native if native else _differentiate
-        _add_gradients(piece, step(call, piece, upstream, grads), grads)
+        add_to_gradients(call, piece, upstream, grads)
     return grads
+
+
+def add_to_result(call: Call, piece: Piece, result: Result) -> None:
+    (_merge_native if _is_native(call, piece) else _merge)(call, piece, result)
+
+
+def add_to_gradients(call: Call, piece: Piece, upstream: Upstream, grads: Gradients) -> None:
+    native = upstream.grad_lse is None and _is_native(call, piece)
+    step = _differentiate_native if native else _differentiate
+    _add_gradients(piece, step(call, piece, upstream, grads), grads)
 
 
 def _readied(call: Call) -> Call:
@@ -81,7 +89,8 @@ def _take(call: Call, piece: Piece) -> QKV:
 def _content_places(call: Call, piece: Piece) -> tuple[Tensor, ...]:
     if call.content is None:
         return ()
-    return bias_table.content_places(call.content, piece.rows.positions[:, :, None], piece.j)
+    i = piece.rows.positions[:, :, None]
+    return bias_table.content_places(call.content, i, piece.j, piece.stored_at)
 
 
 def _score(call: Call, piece: Piece) -> _Scored:

@@ -174,6 +174,7 @@ def _inputs(call: Call, tokens: Tokens, task_heads: int, backward: bool) -> Inpu
         seed=int(dropout.seed) if dropout else 0,
         first_example=dropout.first_example if dropout else 0,
         first_head=dropout.first_head if dropout else 0,
+        first_token=dropout.first_token if dropout else 0,
         dropout_threshold=dropout.threshold if dropout else 0,
         dropout_scale=dropout.gain if dropout else 1.0,
         row_kinds=ORDINARY,

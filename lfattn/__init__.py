@@ -14,7 +14,15 @@ from lfattn.onnx import exporters
 from lfattn.plot import plot_pattern
 
 if TYPE_CHECKING:
-    from lfattn.hf import Collator, describe, from_pretrained, patch, question_mask, unpatch
+    from lfattn.hf import (
+        Collator,
+        describe,
+        from_pretrained,
+        patch,
+        question_mask,
+        shard_sequence,
+        unpatch,
+    )
 
 __all__ = [
     "BackendError",
@@ -27,6 +35,7 @@ __all__ = [
     "patch",
     "plot_pattern",
     "question_mask",
+    "shard_sequence",
     "sliding_window",
     "unpatch",
     "use_backend",

@@ -39,7 +39,7 @@ def check_call(call: Call) -> None:
                 f"seed must be an int64 scalar, got {seed.dtype} of shape {tuple(seed.shape)}. "
                 "Draw it with torch.randint(2**62, ())."
             )
-        for name in ("first_example", "first_head"):
+        for name in ("first_example", "first_head", "first_token"):
             if not 0 <= (first := getattr(call.dropout, name)) <= MAX_LENGTH:
                 raise ValueError(f"{name} must be from 0 to {MAX_LENGTH}, got {first}.")
 

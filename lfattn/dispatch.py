@@ -4,10 +4,11 @@
 hard-codes autocast's dtype, and lets forward-mode differentiation return zeros.
 """
 
+import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ LIBRARY = torch.library.Library("lfattn", "DEF")
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_profiling = torch.autograd._profiler_enabled
 
-_is_transforming = torch._C._are_functorch_transforms_active  # by torch.func
+is_transforming = torch._C._are_functorch_transforms_active  # by torch.func
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # so `vmap` may have batched it
 _tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -74,7 +76,7 @@ def run_below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
     with below_autograd():
         if plain:
             return _IMPLEMENTATIONS[op](*args)
-        if not _is_transforming():
+        if not is_transforming():
             return op(*args)
         # A function's forward runs with both modes off, which would hide the call from the
         # transforms around this one: their derivatives would be zeros.
@@ -98,6 +100,16 @@ def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> 
         return op(*args)
     with below_autograd():
         return _IMPLEMENTATIONS[op](*args)
+
+
+@contextlib.contextmanager
+def torch_func_enabled() -> Iterator[None]:
+    """torch switches `torch.func` off under a dispatch mode, and in the rule for a DTensor."""
+    with contextlib.ExitStack() as stack:
+        for name in ("DynamicLayerFrontMode", "GradWrapper", "DynamicLayerBackMode"):
+            key = getattr(torch.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def define(
@@ -134,7 +146,7 @@ def register_autograd(op: Any, function: type[torch.autograd.Function]) -> None:
             _refuse_tangents(op, args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if keys.raw_repr() not in _PLAIN:
-                if not _is_transforming():
+                if not is_transforming():
                     return function.apply(*args)
                 with enable_single_level_autograd_function():
                     return apply(*args)

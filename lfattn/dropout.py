@@ -16,8 +16,9 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 class Dropout(NamedTuple):
     p: float
     seed: Tensor  # int64 scalar on the query's device
-    first_example: int = 0  # where this shard lies in the whole batch, and among all the heads
+    first_example: int = 0  # where this shard lies in the whole batch, heads and sequence
     first_head: int = 0
+    first_token: int = 0
 
     @property
     def threshold(self) -> int:
@@ -32,6 +33,7 @@ class Dropout(NamedTuple):
     def keep(self, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         """Which weights are kept, for integer index tensors that broadcast together."""
         batch, head = batch + self.first_example, head + self.first_head
+        row, column = row + self.first_token, column + self.first_token
         row_key = _mix(_mix(_mix(self.seed.int().view(1)) ^ batch.int()) ^ head.int())
         column_key = _mix(row_key ^ (self.seed >> 32).int())
         bits = _mix(row_key + row.int()) ^ _mix(column_key + column.int())

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from lfattn.call import ContentBias
-from lfattn.dropout import draw_seed
+from lfattn.call import QKV, Call, ContentBias, Masks
+from lfattn.dropout import Dropout, draw_seed
 from lfattn.op import forward_op
 from lfattn.pattern import Dilation, Pattern, Window
+
+_OPTIONAL = ("bias", *Masks._fields, *(f"global_qkv's {name}" for name in QKV._fields))
 
 
 class _Options(TypedDict, total=False):
@@ -95,60 +97,66 @@ def sliding_window(
     Returns:
         The output, (B, H, N, Dv), or `(output, lse)`.
     """
-    pattern = Pattern.parse(window, dilation, causal, block)
-    global_query, global_key, global_value = _three(global_qkv)
-    bias, content = (None, bias) if isinstance(bias, ContentBias) else (bias, ())
-    for name, x in (("query", query), ("key", key), ("value", value)):
+    try:
+        _check_numbers(scale, softcap, dropout_p)
+        content, table = (bias, None) if isinstance(bias, ContentBias) else (None, bias)
+        qkv, special = QKV(query, key, value), _three(global_qkv)
+        masks = Masks(attention_mask, global_attention_mask, segment_ids)
+        _check_tensors(qkv, masks, special, table)
+        pattern = Pattern.parse(window, dilation, causal, block)
+        dropout = Dropout(dropout_p, draw_seed(query.device)) if dropout_p != 0 else None
+        call = Call(qkv, pattern, masks, special, table, scale, softcap, dropout, content)
+        out, lse = compute(call)
+    except Exception as error:
+        if hasattr(query, "device_mesh") and not torch.compiler.is_compiling():
+            from lfattn.sharding import report_refusal
+
+            report_refusal(error, query)
+        raise
+    return (out, lse) if return_lse else out
+
+
+def compute(call: Call) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, from the registered op."""
+    op, query, dropout = forward_op, call.qkv.query, call.dropout
+    if torch.compiler.is_dynamo_compiling():
+        if hasattr(query, "device_mesh"):
+            # Each rank compiles its own code for a DTensor, but torch's disk cache is keyed without
+            # the rank, and would hand one rank another's. This dead node puts the rank in the key.
+            torch.empty(0, torch.distributed.get_rank())
+        elif call.masks.global_attention_mask is not None or call.content is not None:
+            from lfattn.uncaptured import op_for
+
+            op = op_for(query, call.qkv.value)
+    result: tuple[Tensor, Tensor] = op(
+        *call.qkv,
+        *call.pattern,
+        *call.masks,
+        *(call.global_qkv or (None, None, None)),
+        call.bias,
+        call.scale,
+        call.softcap,
+        *((0.0, None) if dropout is None else (dropout.p, dropout.seed)),
+        *(call.content or ()),
+    )
+    return result
+
+
+def _check_tensors(qkv: QKV, masks: Masks, global_qkv: QKV | None, bias: Tensor | None) -> None:
+    for name, x in zip(QKV._fields, qkv, strict=True):
         if not isinstance(x, Tensor):
             _refuse_as_tensor(name, x)
-    for name, given in (
-        ("attention_mask", attention_mask),
-        ("global_attention_mask", global_attention_mask),
-        ("segment_ids", segment_ids),
-        ("global_qkv's query", global_query),
-        ("global_qkv's key", global_key),
-        ("global_qkv's value", global_value),
-        ("bias", bias),
-    ):
+    for name, given in zip(_OPTIONAL, (bias, *masks, *(global_qkv or ())), strict=False):
         if given is not None and not isinstance(given, Tensor):
             _refuse_as_tensor(name, given)
+
+
+def _check_numbers(scale: float | None, softcap: float | None, dropout_p: float) -> None:
     if scale is not None:
         _check_number("scale", scale)
     if softcap is not None:
         _check_number("softcap", softcap)
     _check_number("dropout_p", dropout_p)
-    op, is_traced = forward_op, torch.compiler.is_dynamo_compiling()
-    if is_traced and hasattr(query, "device_mesh"):
-        # Each rank compiles its own code for a DTensor, but torch's disk cache is keyed without
-        # the rank, and would hand one rank another's. This dead node puts the rank in the key.
-        torch.empty(0, torch.distributed.get_rank())
-    elif is_traced and (global_attention_mask is not None or content):
-        from lfattn.uncaptured import op_for
-
-        op = op_for(query, value)
-    out, lse = op(
-        query,
-        key,
-        value,
-        pattern.left,
-        pattern.right,
-        pattern.dilation,
-        pattern.causal,
-        pattern.block,
-        attention_mask,
-        global_attention_mask,
-        segment_ids,
-        global_query,
-        global_key,
-        global_value,
-        bias,
-        scale,
-        softcap,
-        dropout_p,
-        draw_seed(query.device) if dropout_p > 0 else None,
-        *content,
-    )
-    return (out, lse) if return_lse else out
 
 
 def _refuse_as_tensor(name: str, x: object) -> NoReturn:
@@ -167,12 +175,12 @@ def _check_number(name: str, x: object) -> None:
         )
 
 
-def _three(global_qkv: Sequence[Tensor] | None) -> Sequence[Tensor | None]:
+def _three(global_qkv: Sequence[Tensor] | None) -> QKV | None:
     if global_qkv is None:
-        return (None, None, None)
+        return None
     if len(global_qkv) != 3:
         raise ValueError(
             f"global_qkv must be (query, key, value), got {len(global_qkv)} items. "
             "Pass all three or None."
         )
-    return global_qkv
+    return QKV(*global_qkv)

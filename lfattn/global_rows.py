@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lfattn._compute import compute
 from lfattn.backends import bias as bias_table
 from lfattn.backends.tokens import globals_first
 from lfattn.call import QKV, Call, Masks
+from lfattn.dispatch import torch_func_enabled
 from lfattn.dropout import Dropout
+from lfattn.functional import compute
 from lfattn.pattern import Pattern
 
 
@@ -165,7 +166,7 @@ def _by_count(
     if (count := most_in_an_example(masks)) <= fold_limit(out):
         found = fold(call, out, linears, count)
     else:
-        rows = compute(call._replace(qkv=linears.project(out.shape[1]))).out
+        rows, _ = compute(call._replace(qkv=linears.project(out.shape[1])))
         found = torch.where(real_globals(masks)[:, None, :, None], rows, out)
     return _like(found, out)
 
@@ -176,6 +177,7 @@ def _like(x: Tensor, like: Tensor) -> Tensor:
     return x if x.stride() == wanted else torch.empty_like(like).copy_(x)
 
 
+@torch_func_enabled()
 def _gradients(grad: Tensor, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
     # Autograd is switched off inside an op; torch.func brings its own.
     _, pull_back, *_ = torch.func.vjp(lambda xs: _by_count(xs, *rest), inputs)

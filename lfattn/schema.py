@@ -23,7 +23,7 @@ SIGNATURE = (
     "Tensor? global_key=None, Tensor? global_value=None, Tensor? bias=None, float? scale=None, "
     "float? softcap=None, float dropout_p=0.0, Tensor? seed=None, "
     "Tensor? bias_by_query=None, Tensor? bias_by_key=None, Tensor? bias_buckets=None, "
-    "SymInt first_example=0, SymInt first_head=0"
+    "SymInt first_example=0, SymInt first_head=0, SymInt first_token=0"
 )
 _UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias"
 BACKWARD_SIGNATURE = f"{_UPSTREAM}, {SIGNATURE}"
@@ -56,6 +56,7 @@ class Arguments(NamedTuple):
     bias_buckets: Tensor | None = None
     first_example: int = 0
     first_head: int = 0
+    first_token: int = 0
 
     def call(self) -> Call:
         return Call(
@@ -80,7 +81,9 @@ class Arguments(NamedTuple):
                 f"dropout_p={self.dropout_p} needs a seed. Pass torch.randint(2**62, ()), "
                 "or call lfattn.sliding_window, which draws one."
             )
-        return Dropout(self.dropout_p, self.seed, self.first_example, self.first_head)
+        return Dropout(
+            self.dropout_p, self.seed, self.first_example, self.first_head, self.first_token
+        )
 
 
 def _all_or_none(kind: Callable[..., _Triple], a: Any, b: Any, c: Any) -> _Triple | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import dense
-from lfattn.call import Call, Result
+from lfattn.call import Call
 from lfattn.checks import check_call
 from lfattn.diagonal import diagonal_mm
 from lfattn.global_rows import Rows, most_in_an_example, row_weights
@@ -21,8 +21,8 @@ class Banded(NamedTuple):
     is_used: Tensor  # (B, G)
 
 
-def with_square(call: Call) -> tuple[Result, Tensor]:
-    """The weights are (B, H, N, N), after dropout."""
+def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp, and the (B, H, N, N) weights after dropout."""
     check_call(call)
     batch, heads, length, _ = call.qkv.query.shape
     _check_size(batch, heads, length, length)
@@ -36,7 +36,7 @@ def with_square(call: Call) -> tuple[Result, Tensor]:
     out = weights @ _values(call, call.qkv.value)
     if call.global_qkv is not None:
         out = (weights @ _values(call, call.global_qkv.value)).where(is_global, out)
-    return Result(out, lse), weights
+    return out, lse, weights
 
 
 def with_band(call: Call) -> tuple[Tensor, Banded]:

@@ -102,7 +102,13 @@ def test_a_shard_drops_the_weights_that_the_whole_call_drops(subject):
             attend(inputs),
             attend([x[1:, 2:] for x in inputs], first_example=1, first_head=2),
         )
+        real = (torch.arange(inputs[0].shape[2]) >= 3).expand(2, -1)
+        padded, cut = (
+            attend(inputs, attention_mask=real),
+            attend([x[:, :, 3:] for x in inputs], first_token=3),
+        )
     torch.testing.assert_close(part, [x[1:, 2:] for x in whole])
+    torch.testing.assert_close(cut, [x[:, :, 3:] for x in padded])
 
 
 @every_subject

@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.strategies import ALL_DTYPES, cases
 from lfattn import selftest, sliding_window
 from lfattn.selftest import Case, Sample
-from lfattn.sharding import crossing, sequence
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
 EVERYTHING = Case(

@@ -96,6 +96,7 @@ class Sizes(NamedTuple):
     threshold_low: Any
     first_example: Any
     first_head: Any
+    first_token: Any
     max_splits: Any  # programs for the global tokens, for each head
     num_tiles: Any  # programs for the band, for each head
 
@@ -147,6 +148,7 @@ def _plain_sizes(n):
         undisguised(n.threshold_low),
         undisguised(n.first_example),
         undisguised(n.first_head),
+        undisguised(n.first_token),
         undisguised(n.max_splits),
         undisguised(n.num_tiles),
     )

@@ -106,6 +106,7 @@ def _sizes(call: Call, splits: int) -> tuple[int, ...]:
         threshold_low=threshold & 0xFFFF,
         first_example=dropout.first_example if dropout else 0,
         first_head=dropout.first_head if dropout else 0,
+        first_token=dropout.first_token if dropout else 0,
         max_splits=splits,
         num_tiles=None,
     )[:-1]

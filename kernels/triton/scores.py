@@ -80,6 +80,9 @@ def dropout_keys(program, config: tl.constexpr):
         row_key = _mix(_mix(seed.to(tl.uint32)) ^ (program.batch + n.first_example).to(tl.uint32))
         row_key = _mix(row_key ^ (program.head + n.first_head).to(tl.uint32))
         column_key = _mix(row_key ^ (seed >> 32).to(tl.uint32))
+        first_token = n.first_token.to(tl.uint32)
+        row_key = tl.add(row_key, first_token, sanitize_overflow=False)
+        column_key = tl.add(column_key, first_token, sanitize_overflow=False)
     return row_key, column_key
 
 

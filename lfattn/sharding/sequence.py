@@ -73,7 +73,9 @@ class Slice:
 
         shape = (len(arguments.query), len(self.positions))
         real, is_global, segment_ids = call.masks
-        real = torch.ones(shape, dtype=torch.bool, device=self.device) if real is None else real != 0
+        real = (
+            torch.ones(shape, dtype=torch.bool, device=self.device) if real is None else real != 0
+        )
         if call.global_qkv is None and self.call.pattern.covers(ranks.length):
             is_global = None  # the band holds all that they would add
         self.halo = self.globals = None
@@ -161,7 +163,9 @@ class Slice:
         """The chunk's rows with the halo and with global keys, and its keys with global rows."""
         call, mine, count = self.call, self.positions, visitors.global_rows.tags.live.shape[2]
         reached = reach(call.pattern, mine, max(call.pattern.dilation))
-        halo = [overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))]
+        halo = [
+            overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))
+        ]
         band = list(band_tiles(call, mine[chunk.start : chunk.stop], halo))
         rows = part_of(Rows(self.ordinary, self.inputs.queries), chunk)
         columns = part_of(Columns(self.real, self.inputs.keys_for_global_rows), chunk)

@@ -41,7 +41,8 @@ class Dropout:
         place = task.batch + self.inputs.first_example, task.head + self.inputs.first_head
         low, high, batch, head = (T.Cast("uint32", x) for x in (seed, seed >> 32, *place))
         row_seed = _mix(_mix(_mix(low) ^ batch) ^ head)
-        return row_seed, _mix(row_seed ^ high)
+        first_token = T.Cast("uint32", self.inputs.first_token)
+        return row_seed + first_token, _mix(row_seed ^ high) + first_token
 
 
 def _constant(like: Expr, value: int) -> Expr:

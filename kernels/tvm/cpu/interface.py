@@ -54,6 +54,7 @@ class Inputs(NamedTuple):
     seed: Any
     first_example: Any
     first_head: Any
+    first_token: Any
     dropout_threshold: Any
     dropout_scale: Any
     row_kinds: Any  # the kinds of row to compute: ORDINARY, GLOBAL, or both ORed together

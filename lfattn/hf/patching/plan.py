@@ -10,7 +10,7 @@ from lfattn.hf.patching import entry, layers, offload
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import config_view, forward, projections, subclass, unpadding
 from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.state import LAYERS, STATE, State
+from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
 
 
 class Plan:
@@ -167,7 +167,7 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
     models = (target.model, *heads)
     for module in (*models, *target.encoder.modules()):
         subclass.restore(module)
-        for name in (STATE, LAYERS):
+        for name in (STATE, LAYERS, SHARDING):
             vars(module).pop(name, None)
         if _holds_config(module):
             vars(module)["config"] = config_view.viewed(vars(module)["config"])

@@ -50,8 +50,14 @@ def attend(
     if pattern is None or not layer.has_globals:
         masks = masks._replace(global_attention_mask=None)
     plain = all(x is None for x in (masks.segment_ids, softcap, position_bias, s_aux))
-    is_sdpa = pattern is None and plain and not family.causal and not call.wants_weights
-    if is_sdpa and routes.prefers_sdpa(query):
+    has_choice = call.across_ranks is None and not call.wants_weights
+    if (
+        has_choice
+        and pattern is None
+        and plain
+        and not family.causal
+        and routes.prefers_sdpa(query)
+    ):
         seen = None if masks.attention_mask is None else masks.attention_mask[:, None, None]
         grouped = query.shape[1] != key.shape[1]
         out = nn.functional.scaled_dot_product_attention(
@@ -69,7 +75,7 @@ def attend(
         dropout=Dropout(dropout, draw_seed(query.device)) if dropout > 0 else None,
         content=position_bias if isinstance(position_bias, ContentBias) else None,
     )
-    if isinstance(special, Linears) and s_aux is None and not call.wants_weights:
+    if isinstance(special, Linears) and s_aux is None and has_choice:
         most = layout.most_globals if call.unpadded is None else None
         return routes.with_linears(op_call, special, most).transpose(1, 2), None
     if isinstance(special, Linears):
@@ -79,9 +85,11 @@ def attend(
     if call.wants_weights and family.banded:
         out, banded = weights.with_band(op_call)
         return out.transpose(1, 2), banded
-    (out, lse), square = (
-        weights.with_square(op_call) if call.wants_weights else (routes.compute(op_call), None)
-    )
+    square = None
+    if call.wants_weights:
+        out, lse, square = weights.with_square(op_call)
+    else:
+        out, lse = (call.across_ranks or routes.compute)(op_call)
     if s_aux is not None:
         kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
         out, square = out * kept, None if square is None else square * kept

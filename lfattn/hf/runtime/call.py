@@ -1,11 +1,12 @@
 """One call of a patched encoder, as its attention layers find it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lfattn.call import Masks
+from lfattn.call import Call, Masks
 from lfattn.hf.runtime import masks
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import State
@@ -29,6 +30,8 @@ class EncoderCall(Scope):
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`
         self.unpadded: Unpadded | None = None
         self.wants_weights = False
+        # For a rank that holds a slice of the sequence, in place of the op.
+        self.across_ranks: Callable[[Call], tuple[Tensor, Tensor]] | None = None
 
     def read_layout(self, tokens: Tensor) -> masks.Layout:
         """An encoder of audio or images doesn't show its length until it reaches attention."""

@@ -50,6 +50,11 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 
 def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    return run(encoder, *prepare(encoder, inputs, stock), stock)
+
+
+def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCall, Inputs]:
+    """Checks the input. Returns the call, and the arguments for the stock `forward`."""
     state: State = getattr(encoder, STATE)
     family, (names, _, is_foreign) = state.family, stock.signature
     _take_from_head(inputs)
@@ -64,8 +69,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     call = EncoderCall(state, inputs, splits, is_foreign)
     call.wants_weights = input_checks.wants_weights(encoder, inputs)
 
-    tokens = inputs.get("input_ids")
-    tokens = inputs.get("inputs_embeds") if tokens is None else tokens
+    tokens = tokens_of(inputs)
     if family.text and tokens is not None:  # without, the stock model says what is missing
         input_checks.check_batched(tokens)
         call.known_layout = layout = masks.read(inputs, tokens, state.settings, splits)
@@ -84,8 +88,17 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
                 subclass.extend(table, {"forward": family.table[1]})
         if state.settings.unpad and not call.wants_weights:
             call.unpadded = unpadding.plan(layout.masks, tokens)
-    run = None if is_foreign or tokens is None else family.run
-    return CALLS.run(call, lambda: stock.run(passed) if run is None else run(encoder, passed))
+    return call, passed
+
+
+def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> object:
+    own = None if call.is_foreign or tokens_of(passed) is None else call.state.family.run
+    return CALLS.run(call, lambda: stock.run(passed) if own is None else own(encoder, passed))
+
+
+def tokens_of(inputs: Inputs) -> Tensor | None:
+    ids: Tensor | None = inputs.get("input_ids")
+    return inputs.get("inputs_embeds") if ids is None else ids
 
 
 def _take_from_head(inputs: Inputs) -> None:

@@ -34,7 +34,8 @@ def by_rule(inputs: Inputs, documents: Documents, settings: Settings) -> Tensor 
     if settings.full_length is not None:
         # Nobody asked for this rule, and so long a first text is a document, not a question.
         is_pair = is_pair & (second - documents.start < settings.full_length)
-    return torch.where(is_pair, documents.real & (documents.index < second), ends)
+    # ONNX Runtime has no `where` for bools.
+    return (is_pair & documents.real & (documents.index < second)) | (~is_pair & ends)
 
 
 def _report_unread_pairs(settings: Settings) -> None:

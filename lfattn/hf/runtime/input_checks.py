@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.call import Masks
+from lfattn.dispatch import is_transformed
 from lfattn.hf.runtime.subclass import Inputs
 
 
@@ -103,9 +104,7 @@ def checked_positions(positions: Tensor, rows: int) -> Tensor:
 
 
 def can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(x) is not Tensor:
-        return False
-    if torch._C._functorch.is_functorch_wrapped_tensor(x):  # `vmap` may have batched it
+    if torch.compiler.is_compiling() or type(x) is not Tensor or is_transformed(x):
         return False
     return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 

@@ -40,6 +40,12 @@ def place(
     return (offsets if period is None else _repeated(offsets, period, layout, documents)) + first
 
 
+def as_stock(inputs: Inputs, tokens: Tensor, state: State) -> Tensor:
+    """The positions that the model picks when it is given none."""
+    documents, first = Documents(tokens, None, None), state.first_position
+    return _from_start(inputs, documents, first, ~documents.real) + first
+
+
 def _from_start(
     inputs: Inputs, documents: Documents, first: int, only: Tensor | None = None
 ) -> Tensor:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from lfattn import global_rows
-from lfattn._compute import compute
 from lfattn.backends import selection
 from lfattn.call import Call
+from lfattn.dispatch import is_transforming
+from lfattn.functional import compute
 from lfattn.global_rows import Linears
 from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.masks import is_known
@@ -47,11 +48,9 @@ def with_linears(call: Call, linears: Linears, most: int | None) -> Tensor:
         if most is None and can_read(is_global):
             most = global_rows.most_in_an_example(folded.masks)
         if most is not None and most <= global_rows.fold_limit(query):
-            return global_rows.fold(folded, compute(call).out, linears, most)
+            return global_rows.fold(folded, compute(call)[0], linears, most)
         # That op reads the mask, which a GPU must not wait for. Exported programs don't hold it.
-        is_plain = not (
-            torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
-        )
+        is_plain = not (torch.compiler.is_exporting() or is_transforming())
         if most is None and is_compiling and query.is_cpu and is_plain:
-            return global_rows.fold_if_few(folded, compute(call).out, linears)
-    return compute(call._replace(global_qkv=linears.project(query.shape[1]))).out
+            return global_rows.fold_if_few(folded, compute(call)[0], linears)
+    return compute(call._replace(global_qkv=linears.project(query.shape[1])))[0]

@@ -12,7 +12,7 @@ from lfattn.hf.runtime.family import FAMILIES, UNKNOWN, Family
 from lfattn.hf.runtime.settings import Settings
 from lfattn.pattern import Pattern
 
-STATE, LAYERS = "lfattn_state", "lfattn_layers"
+STATE, LAYERS, SHARDING = "lfattn_state", "lfattn_layers", "lfattn_sharding"
 
 
 class Layer(NamedTuple):

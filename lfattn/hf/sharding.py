@@ -1,0 +1,117 @@
+"""`shard_sequence`: lets the ranks of a mesh share the work on each document."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.errors import UnsupportedModelError
+from lfattn.hf.patching.search import targets
+from lfattn.hf.patching.target import Target, sides
+from lfattn.hf.runtime import subclass
+from lfattn.hf.runtime.state import SHARDING
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Model = TypeVar("Model", bound=nn.Module)
+_TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification")
+# Settings under which code outside attention needs tokens of other ranks, or the ranks part ways.
+_NOT_LOCAL = {
+    "conv_kernel_size": "its convolution reads neighbouring tokens",
+    "trigram_input": "its embeddings read neighbouring tokens",
+    "token_dropout": "it rescales its embeddings by the input's share of masked tokens",
+    "reset_position_index_per_cell": "it counts positions from the start of each table cell",
+    "expert_capacity": "its experts each take a fixed number of the input's tokens",
+    "chunk_size_feed_forward": "each rank's number of tokens would have to be a multiple of it",
+}
+_KNOWN = ("transformers.", "torch.", "peft.", "bitsandbytes.")
+_WITHOUT_POSITIONS = ("t5", "mt5", "umt5", "longt5")  # attention alone sees where a token is
+
+
+def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
+    """Make each rank run a patched text encoder on its own slice of the tokens, in place.
+
+    Every rank is given the whole input. An encoder, and a head for masked LM or token
+    classification, returns the rank's slice, cut as `torch.chunk` cuts. Any other head is given
+    the whole output. A head's loss is that of the whole input, and its gradients are the mean over
+    the ranks, which FSDP2 and DDP take.
+
+    Args:
+        model: a patched model. Patching it again undoes this.
+        mesh: one-dimensional, such as `mesh["sequence"]` of a larger one.
+
+    Returns:
+        `model`.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from lfattn.hf.runtime import sequence
+    from lfattn.sharding import agreement
+
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
+        raise ValueError(
+            f"mesh must be a DeviceMesh of one dimension, got {mesh}. From a larger one, pass the "
+            "dimension that splits the sequence, such as mesh['sequence']."
+        )
+    with agreement(mesh) as facts:
+        found = targets(model)
+        for target, _ in found:
+            _check(target)
+        facts["the patch"] = [target.settings() for target, _ in found]
+    for target, heads in found:
+        is_alone = isinstance(model, PreTrainedModel) and not heads
+        has_token_head = is_alone and _is_named(target.model, _TOKEN_HEADS)
+        is_encoder = target.model is target.encoder or _is_named(target.model, ("EncoderModel",))
+        sharding = sequence.Sharding(mesh, not (has_token_head or (is_alone and is_encoder)))
+        for head in (target.model, *heads):
+            around = sequence.around_token_head if has_token_head else sequence.around_head
+            _extend(head, sharding, around)
+        _extend(target.encoder, sharding, sequence.around_encoder)
+    return model
+
+
+def _extend(module: nn.Module, sharding: object, around: subclass.Around) -> None:
+    vars(module)[SHARDING] = sharding
+    subclass.extend(module, {"forward": around})
+
+
+def _is_named(model: nn.Module, endings: tuple[str, ...]) -> bool:
+    """And is transformers' own, so that its name says what it does."""
+    cls = type(model)
+    return cls.__name__.endswith(endings) and cls.__module__.startswith("transformers.")
+
+
+def _check(target: Target) -> None:
+    if target.state is None:
+        raise ValueError("shard_sequence needs a patched model. Call lfattn.patch(model) first.")
+    if not all(map(subclass.can_extend, (target.model, target.encoder))):
+        raise ValueError("Call shard_sequence before fully_shard, or whatever wrapped this model.")
+    if reason := _objection(target):
+        raise UnsupportedModelError(
+            f"lfattn can't shard the sequence of this {target.type!r} model: {reason}."
+        )
+
+
+def _objection(target: Target) -> str | None:
+    config, forwards = target.config, subclass.forwards_of(target.encoder)
+    forward = subclass.signature_of(forwards[0].forward)
+    layers = (part for layer in target.layer_modules() for part in layer.modules())
+    if target.row is None or forward.is_foreign or len(forwards) > 1:
+        return "its code is not transformers' own, and may mix tokens outside attention"
+    if not target.family.text or target.family.within or target.family.causal:
+        return "it is not a plain text encoder"
+    if sides(target.model)[1] is not None:
+        return "its decoder attends to every token. Shard the encoder's class alone"
+    if target.settings().unpad:
+        return "unpad=True would give each rank other tokens. Patch it without"
+    if "position_ids" not in forward.names and target.row not in _WITHOUT_POSITIONS:
+        return "it takes no position_ids, so every slice would start at position 0"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its rotary frequencies follow the largest position, which differs between slices"
+    if foreign := [type(x) for x in layers if not type(x).__module__.startswith(_KNOWN)]:
+        return f"its layers hold a {foreign[0].__name__}, which may mix tokens outside attention"
+    reasons = (f"with {x} set, {why}" for x, why in _NOT_LOCAL.items() if getattr(config, x, 0))
+    return next(reasons, None)
