@@ -21,6 +21,7 @@ from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import ROOT
 from lfattn.hf.models.table import REFUSED
 from lfattn.hf.patching.target import Target
+from lfattn.hf.sharding import objection
 from lfattn.table import format_table
 
 TEXT_TYPES = """
@@ -127,7 +128,7 @@ def examine(model_type):
             lfattn.patch(stock)
         except lfattn.UnsupportedModelError as error:
             assert repr(model_type) in str(error)
-            return [model_type, "no", "", "", "", REFUSED[model_type]]
+            return [model_type, "no", "", "", "", "", REFUSED[model_type]]
         raise AssertionError("it was not refused")
 
     inputs, real = inputs_for(model_type)
@@ -200,7 +201,8 @@ def examine(model_type):
     except lfattn.UnsupportedModelError:
         projections = False
     check_weights_kept(stock, before)
-    features = ["yes" if x else "no" for x in (whole, projections, unpads)]
+    shards = objection(Target(model)) is None  # test_sharded_models.py runs those that do
+    features = ["yes" if x else "no" for x in (whole, projections, unpads, shards)]
     return [model_type, "yes", *features, "" if whole else GRAPH_BREAK]
 
 
@@ -342,8 +344,14 @@ def check_short_documents(stock, bare):
             assert distance([packed[0][:, 90:]], [alone]) < 1e-4
 
 
-HEADER = ["type", "served", "fullgraph", "global projections", "unpad", "why not"]
+HEADER = ["type", "served", "fullgraph", "global projections", "unpad", "shard_sequence", "why not"]
 PAGE = ROOT / "docs" / "models.md"
+
+
+def documented():
+    """The rows of the docs' table, by type."""
+    rows = ([x.strip() for x in line.split("|")[1:-1]] for line in PAGE.read_text().splitlines())
+    return {row[0]: row for row in rows if row}
 
 
 def main():

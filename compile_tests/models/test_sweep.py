@@ -9,9 +9,7 @@ from lfattn.hf.runtime import routes
 @pytest.mark.filterwarnings("ignore:window .* is wider")
 @pytest.mark.parametrize("model_type", sweep.TYPES)
 def test_type(model_type):
-    lines = sweep.PAGE.read_text().splitlines()
-    rows = [[x.strip() for x in line.split("|")[1:-1]] for line in lines]
-    (documented,) = [row for row in rows if row[:1] == [model_type]]
+    documented = sweep.documented()[model_type]
     found = sweep.examine(model_type)
     if sweep.IS_OLDER and found[2] == "no":  # the sweep has seen that stock breaks the graph too
         found[2], found[-1] = documented[2], documented[-1]

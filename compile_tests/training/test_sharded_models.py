@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,16 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import lfattn
-from compile_tests.models.sweep import TYPES
+from compile_tests.models import sweep
 from compile_tests.support.models import saved, tiny, tokens, words
 from compile_tests.support.ranks import on_ranks
 from examples import sequence_parallel
-from lfattn.hf.models.table import REFUSED
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-SERVED = """
-    albert bert big_bird camembert data2vec-text deberta distilbert electra ernie
-""".split()  # noqa: SIM905
 
 
 def line():
@@ -67,22 +62,16 @@ def test_every_type_is_right_or_refused():
 
 
 def every_type():
-    warnings.simplefilter("ignore")
-    mesh, served = line(), []
-    for model_type in (x for x in TYPES if x not in REFUSED):
-        auto = transformers.AutoModelForTextEncoding if model_type.endswith("t5") else None
-        model = lfattn.patch(
-            tiny(model_type, None if model_type == "longt5" else auto), window=4, max_length=1
-        )
-        try:
-            compare_encoder(model, tokens(37), mesh)
-        except lfattn.UnsupportedModelError as error:
-            assert "can't shard the sequence" in str(error)
-        except Exception as error:
-            print("BAD", model_type, repr(error)[:300], flush=True)
-        else:
-            served.append(model_type)
-    print("SERVED", served)
+    mesh, rows, column = line(), sweep.documented(), sweep.HEADER.index("shard_sequence")
+    served = [(x, None) for x in sweep.TYPES if rows[x][column] == "yes"]
+    assert len(served) > 25
+    encoders = [(x, transformers.AutoModelForTextEncoding) for x in ("t5", "mt5", "umt5")]
+    for model_type, auto in served + encoders:
+        model = lfattn.patch(tiny(model_type, auto), window=4, max_length=1)
+        compare_encoder(model, tokens(37), mesh)
+    for model_type in ("bart", "roformer", "mobilebert", "tapas", "tipsv2_text_model", "vit"):
+        with pytest.raises(lfattn.UnsupportedModelError, match="can't shard the sequence"):
+            lfattn.shard_sequence(lfattn.patch(tiny(model_type)), mesh)
 
 
 def test_options_heads_and_bad_input():
@@ -148,6 +137,7 @@ def bad_input(mesh):
     with pytest.raises(ValueError, match="needs a patched model"):
         lfattn.shard_sequence(tiny("bert") if dist.get_rank() == 1 else model, mesh)
     lfattn.shard_sequence(model, mesh)
+    torch.manual_seed(0)
     good = tokens(90) | {"labels": torch.zeros(2, 90, dtype=torch.long)}
     last = torch.arange(90) == 89  # which only the last rank reads
     for change, message in (

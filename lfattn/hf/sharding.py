@@ -28,7 +28,6 @@ _NOT_LOCAL = {
     "chunk_size_feed_forward": "each rank's number of tokens would have to be a multiple of it",
 }
 _KNOWN = ("transformers.", "torch.", "peft.", "bitsandbytes.")
-_WITHOUT_POSITIONS = ("t5", "mt5", "umt5", "longt5")  # attention alone sees where a token is
 
 
 def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
@@ -89,29 +88,29 @@ def _check(target: Target) -> None:
         raise ValueError("shard_sequence needs a patched model. Call lfattn.patch(model) first.")
     if not all(map(subclass.can_extend, (target.model, target.encoder))):
         raise ValueError("Call shard_sequence before fully_shard, or whatever wrapped this model.")
-    if reason := _objection(target):
+    if reason := objection(target):
         raise UnsupportedModelError(
             f"lfattn can't shard the sequence of this {target.type!r} model: {reason}."
         )
 
 
-def _objection(target: Target) -> str | None:
+def objection(target: Target) -> str | None:
     config, forwards = target.config, subclass.forwards_of(target.encoder)
     forward = subclass.signature_of(forwards[0].forward)
     layers = (part for layer in target.layer_modules() for part in layer.modules())
     if target.row is None or forward.is_foreign or len(forwards) > 1:
         return "its code is not transformers' own, and may mix tokens outside attention"
-    if not target.family.text or target.family.within or target.family.causal:
+    if not target.family.text or target.family.within:
         return "it is not a plain text encoder"
     if sides(target.model)[1] is not None:
         return "its decoder attends to every token. Shard the encoder's class alone"
     if target.settings().unpad:
         return "unpad=True would give each rank other tokens. Patch it without"
-    if "position_ids" not in forward.names and target.row not in _WITHOUT_POSITIONS:
+    if "position_ids" not in forward.names and (target.tables.tables or target.tables.generated):
         return "it takes no position_ids, so every slice would start at position 0"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary frequencies follow the largest position, which differs between slices"
     if foreign := [type(x) for x in layers if not type(x).__module__.startswith(_KNOWN)]:
         return f"its layers hold a {foreign[0].__name__}, which may mix tokens outside attention"
     reasons = (f"with {x} set, {why}" for x, why in _NOT_LOCAL.items() if getattr(config, x, 0))
-    return next(reasons, None)
+    return next(reasons, target.family.needs_whole)

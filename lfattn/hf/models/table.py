@@ -116,7 +116,7 @@ FAMILIES |= {
     "albert": Family(
         schedule=albert.schedule, methods={"AlbertTransformer.forward": albert.run_layers}
     ),
-    "clip_text_model": Family(causal=True),
+    "clip_text_model": Family(causal=True, needs_whole="it pools its last token"),
     "m2m_100": Family(table=_GENERATED),
     "neomme": Family(
         own_window=_flash_window, by_token={"initial_hidden_states": 1, "value_embeds": 1}
@@ -128,7 +128,7 @@ FAMILIES |= {
         own_window=functools.partial(_either_side, "sliding_window"), read_masks=_pad_by_id
     ),
     "t5gemma2": Family(within="text_model", own_window=_t5gemma2_window),
-    "tipsv2_text_model": Family(capped=True),
+    "tipsv2_text_model": Family(capped=True, needs_whole="it pools the mean of all tokens"),
     "vit": Family(text=False, trained_length=_patch_count),
     "wav2vec2": Family(within="encoder", text=False),
     "whisper": Family(
