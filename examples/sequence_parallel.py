@@ -67,15 +67,15 @@ def main(arguments: list[str] | None = None) -> list[float]:
     documents = blocks(ids, tokenizer, *tokenizer.encode(""))
     distribute(model.train(), mesh)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate)
-    # Every rank draws the same batches and masks, and its own dropout.
-    order = torch.Generator().manual_seed(0)
-    mask = DataCollatorForLanguageModeling(tokenizer, seed=1)
-    torch.manual_seed(dist.get_rank())
+    mask = DataCollatorForLanguageModeling(tokenizer)
+    torch.manual_seed(dist.get_rank())  # for dropout
 
     losses = []
     for step in range(options.steps):
-        chosen = torch.randint(len(documents), (options.batch,), generator=order)
-        batch = mask([{"input_ids": documents[at]} for at in chosen])
+        with torch.random.fork_rng(devices=[]):  # every rank draws the same batch and masks
+            torch.default_generator.manual_seed(step)
+            chosen = torch.randint(len(documents), (options.batch,))
+            batch = mask([{"input_ids": documents[at]} for at in chosen])
         group = mesh["data"].get_local_rank()
         own = {name: x.chunk(options.groups)[group].to(device) for name, x in batch.items()}
         # Groups have different numbers of masked tokens.

@@ -26,12 +26,15 @@ def prefers_sdpa(query: Tensor) -> bool:
         return True
     if torch.onnx.is_in_onnx_export():  # where SDPA would hold N x N scores
         return False
-    return not (query.is_cpu and query.dtype != torch.float64 and _has_fused_kernel())
+    return not (query.is_cpu and _has_faster_kernel(query.dtype))
 
 
 # A constant, so that the backend is still no cause for a recompile.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_fused_kernel() -> bool:
+def _has_faster_kernel(dtype: torch.dtype) -> bool:
+    has_amx = torch.cpu.get_capabilities().get("amx_bf16")  # which SDPA uses, and our kernel doesn't
+    if dtype == torch.float64 or (has_amx and dtype != torch.float32):
+        return False
     return selection.requested() in ("auto", "tvm") and toolchain.has_compiler()
 
 
