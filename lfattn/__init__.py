@@ -10,6 +10,7 @@ from lfattn.diagonal import diagonal_mm
 from lfattn.errors import BackendError, UnsupportedModelError
 from lfattn.functional import sliding_window
 from lfattn.on_import import on_import
+from lfattn.onnx import exporters
 from lfattn.plot import plot_pattern
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def _install(module: str) -> None:
 
 on_import("torch.utils.flop_counter", flops.register)
 on_import("torch.distributed.tensor", lambda: importlib.import_module("lfattn.sharding"))
+on_import("torch.onnx", exporters.register_refusals)
+on_import("torch.onnx._internal.exporter._core", exporters.register)
 # So that patched checkpoints load through these libraries' own functions.
 on_import("transformers.modeling_utils", lambda: _install("lfattn.hf.storage.hooks"))
 on_import("peft", lambda: _install("lfattn.hf.storage.adapters"))

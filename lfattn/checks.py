@@ -79,7 +79,8 @@ def check_heads_tensor(name: str, x: Tensor) -> None:
         raise ValueError(
             f"{name} needs at least one head, of size at least 1, got shape {tuple(x.shape)}."
         )
-    if x.shape[2] > MAX_LENGTH:
+    # A symbolic length is left to the real call: a guard would refuse an unbounded `export.Dim`.
+    if isinstance(x.shape[2], int) and x.shape[2] > MAX_LENGTH:
         raise ValueError(
             f"{name} has {x.shape[2]} tokens, over the limit of {MAX_LENGTH}. Split the input."
         )

@@ -1,0 +1,1 @@
+"""The op in standard ONNX operators."""

@@ -1,0 +1,137 @@
+"""Writing ONNX nodes as Python expressions.
+
+onnxscript's own `@script` has no branches at export time, and its tracing has no loops.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+# An int, or a list of them, stands for an int64 constant.
+Operand: TypeAlias = "Symbol | int | list[int]"
+_numbers = itertools.count()  # A loop's body sees the names around it, so none may repeat.
+
+
+def _binary(op_type: str) -> Callable[[Symbol, Operand], Symbol]:
+    return lambda self, other: self.builder.node(op_type, self, other)
+
+
+class Symbol:
+    """A tensor of the graph. Operators broadcast, and `//` and `%` are for naturals."""
+
+    def __init__(self, builder: Builder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+
+    __add__ = _binary("Add")
+    __sub__ = _binary("Sub")
+    __mul__ = _binary("Mul")
+    __truediv__ = __floordiv__ = _binary("Div")
+    __mod__ = _binary("Mod")
+    __matmul__ = _binary("MatMul")
+    __and__ = _binary("And")
+    __or__ = _binary("Or")
+    __lt__ = _binary("Less")
+    __le__ = _binary("LessOrEqual")
+    __ge__ = _binary("GreaterOrEqual")
+    equals = _binary("Equal")
+
+    def __invert__(self) -> Symbol:
+        return self.builder.node("Not", self)
+
+    def __getitem__(self, index: Operand) -> Symbol:
+        return self.builder.node("Gather", self, index, axis=0)
+
+    def size(self, axis: int) -> Symbol:
+        return self.builder.node("Shape", self)[axis]
+
+    def to(self, dtype: ir.DataType) -> Symbol:
+        return self.builder.node("Cast", self, to=int(dtype))
+
+    def permute(self, *axes: int) -> Symbol:
+        return self.builder.node("Transpose", self, perm=list(axes))
+
+    def unsqueeze(self, axis: int) -> Symbol:
+        return self.builder.node("Unsqueeze", self, [axis])
+
+    def reshape(self, *sizes: Symbol | int) -> Symbol:
+        return self.builder.node("Reshape", self, self.builder.vector(*sizes), allowzero=1)
+
+    def select(self, keep: Symbol) -> Symbol:
+        """The entries of a vector at which `keep` is true."""
+        return self.builder.node("Compress", self, keep, axis=0)
+
+    def slice(self, start: Symbol | int, stop: Symbol | int) -> Symbol:
+        vector = self.builder.vector
+        return self.builder.node("Slice", self, vector(start), vector(stop))
+
+
+class Stacked(NamedTuple):
+    """What each turn of a loop gives for one output."""
+
+    dtype: ir.DataType
+    rank: int
+
+
+class Builder:
+    """`op.Softmax(x, axis=-1)` adds that node to the graph, or to the loop now being written."""
+
+    def __init__(self, nodes: list[ir.Node], opset: int) -> None:
+        self._nodes, self._opset = nodes, opset
+
+    def __getattr__(self, op_type: str) -> Callable[..., Symbol]:
+        return functools.partial(self.node, op_type)
+
+    def node(self, op_type: str, *inputs: Operand, **attributes: int | list[int]) -> Symbol:
+        values = [self._symbol(x).value for x in inputs]
+        (output,) = self._add(ir.node(op_type, values, attributes))
+        return output
+
+    def input(self, value: object) -> Symbol:
+        assert isinstance(value, ir.Value)
+        return Symbol(self, value)
+
+    def constant(self, value: float | list[int], dtype: ir.DataType = ir.DataType.INT64) -> Symbol:
+        (output,) = self._add(ir.node("Constant", [], {"value": ir.tensor(value, dtype=dtype)}))
+        return output
+
+    def vector(self, *entries: Symbol | int) -> Symbol:
+        parts = [x.unsqueeze(0) if isinstance(x, Symbol) else [x] for x in entries]
+        return self.node("Concat", *parts, axis=0)
+
+    def arange(self, stop: Symbol | int) -> Symbol:
+        return self.node("Range", 0, stop, 1)
+
+    def loop(
+        self, turns: Symbol, body: Callable[[Symbol], Sequence[Symbol]], kinds: Sequence[Stacked]
+    ) -> list[Symbol]:
+        """`body(turn)` for each turn, its outputs stacked. With no turns, their sizes are all 0."""
+        turn = ir.val(_name(), ir.DataType.INT64, [])
+        goes_on = ir.val(_name(), ir.DataType.BOOL, [])
+        around, self._nodes = self._nodes, []
+        outputs = [self.node("Identity", Symbol(self, goes_on)).value]
+        outputs += [x.value for x in body(Symbol(self, turn))]
+        for output, kind in zip(outputs, [Stacked(ir.DataType.BOOL, 0), *kinds], strict=True):
+            output.dtype, output.shape = kind.dtype, ir.Shape([None] * kind.rank)
+        graph = ir.Graph([turn, goes_on], outputs, nodes=self._nodes, name=_name())
+        self._nodes = around
+        inputs = [turns.value, self.constant(True, ir.DataType.BOOL).value]
+        return self._add(ir.node("Loop", inputs, {"body": graph}, num_outputs=len(kinds)))
+
+    def _symbol(self, x: Operand) -> Symbol:
+        return x if isinstance(x, Symbol) else self.constant(x)
+
+    def _add(self, node: ir.Node) -> list[Symbol]:
+        node.name, node.version = _name(), self._opset
+        for output in node.outputs:
+            output.name = _name()
+        self._nodes.append(node)
+        return [Symbol(self, output) for output in node.outputs]
+
+
+def _name() -> str:
+    return f"lfattn_{next(_numbers)}"
