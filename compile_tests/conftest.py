@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-# Inductor's disk cache outlives changes to our backward formula, so each run gets fresh caches.
+# Each run gets fresh caches, so that what it compiles is really compiled.
 _scratch = tempfile.mkdtemp(prefix="lfattn-tests-")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{_scratch}/inductor"
 os.environ.setdefault("LFATTN_CACHE_DIR", f"{_scratch}/kernels")

@@ -37,6 +37,11 @@ class ContentBias(NamedTuple):
     by_key: Tensor  # (B, H, N, C)
     buckets: Tensor  # (2R + 1,) int64, from 0 to C - 1
 
+    @property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The two that get gradients."""
+        return self.by_query, self.by_key
+
 
 class Call(NamedTuple):
     qkv: QKV
@@ -62,8 +67,8 @@ class Call(NamedTuple):
         length = self.qkv.query.shape[2]
         pattern, masks = self.pattern.clamped(length), self.masks
         if self.global_qkv is None and pattern.covers(length):
-            masks = Masks(masks.attention_mask, None, masks.segment_ids)
-        return Call(self.qkv, pattern, masks, *self[3:])
+            masks = masks._replace(global_attention_mask=None)
+        return self._replace(pattern=pattern, masks=masks)
 
     def empty_result(self) -> Result:
         query = self.qkv.query

@@ -9,6 +9,7 @@ from torch import Tensor
 from lfattn import dispatch
 from lfattn.backends import selection
 from lfattn.band import MODES, Band, Mode, Product, runs_of
+from lfattn.batching import EXAMPLES, Samples, VmapInfo
 from lfattn.checks import MAX_LENGTH, check_device, check_dtype, check_heads_tensor
 from lfattn.pattern import Dilation, Pattern, Window
 
@@ -91,8 +92,7 @@ class DiagonalMM(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, *constants: Any) -> Any:
         ctx.save_for_backward(a, b)
         ctx.constants = constants
-        with dispatch.below_autograd():
-            return op(a, b, *constants)
+        return dispatch.run_below_autograd(op, (a, b, *constants))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -109,5 +109,16 @@ class DiagonalMM(torch.autograd.Function):
         return *grads, *[None] * len(ctx.constants)
 
 
+def _vmap(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[Tensor, int]:
+    _, _, *constants = args
+    samples = Samples.of(info, ("a", "b"), args, axes)
+    if samples.number > 0:  # so that a message gives the shapes that the caller sees
+        first = {**samples.tensors, **samples.one(0)}
+        _fake(first["a"], first["b"], *constants)
+    out = op(samples.folded("a", EXAMPLES), samples.folded("b", EXAMPLES), *constants)
+    return samples.unfolded(out, "b", EXAMPLES), 0
+
+
+dispatch.register_vmap(op, _vmap)
 dispatch.register_autograd(op, DiagonalMM)
 dispatch.register_autocast(op, (0, 1))

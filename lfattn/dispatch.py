@@ -12,13 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from lfattn import compile_cache
 
 LIBRARY = torch.library.Library("lfattn", "DEF")
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_profiling = torch.autograd._profiler_enabled
 
+_is_transforming = torch._C._are_functorch_transforms_active  # by torch.func
 _tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -68,7 +72,14 @@ def run_below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
     """For the forward of the function that `register_autograd` was given, with its arguments."""
     plain, _routed.plain = _routed.plain, False
     with below_autograd():
-        return (_IMPLEMENTATIONS[op] if plain else op)(*args)
+        if plain:
+            return _IMPLEMENTATIONS[op](*args)
+        if not _is_transforming():
+            return op(*args)
+        # A function's forward runs with both modes off, which would hide the call from the
+        # transforms around this one: their derivatives would be zeros.
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return op(*args)
 
 
 def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
@@ -100,8 +111,12 @@ def define(
         # costs time, and at first a second to import it, so that is done only while it looks on.
         return (hidden if is_dynamo_compiling() or _tracer() else real)(*args)
 
+    def trace(*args: Any) -> Any:
+        compile_cache.add_source_to_key()
+        return fake(*args)
+
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"lfattn::{name}", fake, lib=LIBRARY)
+    torch.library.register_fake(f"lfattn::{name}", trace, lib=LIBRARY)
     op = getattr(torch.ops.lfattn, name).default
     _IMPLEMENTATIONS[op] = run
     return op
@@ -111,20 +126,18 @@ def register_autograd(op: Any, function: type[torch.autograd.Function]) -> None:
     """Route the calls of `op` that need gradients through `function`."""
 
     implementation = _IMPLEMENTATIONS[op]
-    # Python's half of `apply` only deals with torch.func's wrappers, which are not plain.
+    # Python's half of `apply` only serves torch.func, whose levels the dispatcher walks for us.
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def route(keys: torch.DispatchKeySet, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(op, args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if torch._C._are_functorch_transforms_active():
-                raise NotImplementedError(
-                    f"{op.name()} can't be differentiated under torch.func's transforms. "
-                    "Use torch.autograd.grad or .backward()."
-                )
             if keys.raw_repr() not in _PLAIN:
-                return function.apply(*args)
+                if not _is_transforming():
+                    return function.apply(*args)
+                with enable_single_level_autograd_function():
+                    return apply(*args)
             _routed.plain = True
             try:
                 return apply(*args)
@@ -135,6 +148,11 @@ def register_autograd(op: Any, function: type[torch.autograd.Function]) -> None:
             return (implementation if keys.raw_repr() in _PLAIN else op)(*args)
 
     LIBRARY.impl(op, route, "Autograd", with_keyset=True)
+
+
+def register_vmap(op: Any, rule: Callable[..., Any]) -> None:
+    """`rule` takes the op, then what `torch.library.register_vmap` passes."""
+    torch.library.register_vmap(op, functools.partial(rule, op), lib=LIBRARY)
 
 
 def register_autocast(op: Any, positions: Collection[int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lfattn.pattern import Pattern
-from lfattn.schema import Arguments
+from lfattn.schema import Arguments, BackwardArguments
 
 
 def band_scores(pattern: Pattern, heads: int, length: int) -> int:
@@ -37,8 +37,8 @@ def _block_scores(pattern: Pattern, length: int) -> int:
     return total
 
 
-def _products(args: tuple[Any, ...], over_keys: int, over_values: int) -> int:
-    call = Arguments(*args).call()
+def _products(arguments: Arguments, over_keys: int, over_values: int) -> int:
+    call = arguments.call()
     batch, heads, length, size = call.qkv.query.shape
     width = over_keys * size + over_values * call.qkv.value.shape[3]
     return 2 * batch * band_scores(call.pattern, heads, length) * width
@@ -57,10 +57,12 @@ def register() -> None:
 
     ops = torch.ops.lfattn
     register_flop_formula(ops.sliding_window, get_raw=True)(
-        lambda *args, out_val: _products(args, 1, 1)
+        lambda *args, out_val: _products(Arguments(*args), over_keys=1, over_values=1)
     )
     register_flop_formula(ops.diagonal_mm, get_raw=True)(_banded_product)
     # The backward computes the scores again, then four gradients.
     register_flop_formula(ops._sliding_window_backward, get_raw=True)(
-        lambda *args, out_val: _products(args[5:], 3, 2)
+        lambda *args, out_val: _products(
+            BackwardArguments.parse(args).forward, over_keys=3, over_values=2
+        )
     )

@@ -1,19 +1,16 @@
 """The public function. It only normalises its arguments; the op checks and computes."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, overload
+from typing import Literal, NoReturn, TypedDict, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from lfattn.call import QKV, ContentBias, Masks
+from lfattn.call import ContentBias
 from lfattn.dropout import draw_seed
 from lfattn.op import forward_op
 from lfattn.pattern import Dilation, Pattern, Window
-
-_TENSORS = (*QKV._fields, *Masks._fields, *(f"global_qkv's {x}" for x in QKV._fields), "bias")
-_NUMBERS = ("scale", "softcap", "dropout_p")  # the last may not be None
 
 
 class _Options(TypedDict, total=False):
@@ -99,12 +96,27 @@ def sliding_window(
         The output, (B, H, N, Dv), or `(output, lse)`.
     """
     pattern = Pattern.parse(window, dilation, causal, block)
-    special = _three(global_qkv)
+    global_query, global_key, global_value = _three(global_qkv)
     bias, content = (None, bias) if isinstance(bias, ContentBias) else (bias, ())
-    _check_types(
-        (query, key, value, attention_mask, global_attention_mask, segment_ids, *special, bias),
-        (scale, softcap, dropout_p),
-    )
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            _refuse_as_tensor(name, x)
+    for name, given in (
+        ("attention_mask", attention_mask),
+        ("global_attention_mask", global_attention_mask),
+        ("segment_ids", segment_ids),
+        ("global_qkv's query", global_query),
+        ("global_qkv's key", global_key),
+        ("global_qkv's value", global_value),
+        ("bias", bias),
+    ):
+        if given is not None and not isinstance(given, Tensor):
+            _refuse_as_tensor(name, given)
+    if scale is not None:
+        _check_number("scale", scale)
+    if softcap is not None:
+        _check_number("softcap", softcap)
+    _check_number("dropout_p", dropout_p)
     op, is_traced = forward_op, torch.compiler.is_dynamo_compiling()
     if is_traced and hasattr(query, "device_mesh"):
         # Each rank compiles its own code for a DTensor, but torch's disk cache is keyed without
@@ -126,7 +138,9 @@ def sliding_window(
         attention_mask,
         global_attention_mask,
         segment_ids,
-        *special,
+        global_query,
+        global_key,
+        global_value,
         bias,
         scale,
         softcap,
@@ -137,23 +151,23 @@ def sliding_window(
     return (out, lse) if return_lse else out
 
 
-def _check_types(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
-    """The dispatcher's own message prints the whole value, and it takes a tensor for a number."""
-    for at, x in enumerate(tensors):
-        if (x is not None or at < 3) and not isinstance(x, Tensor):
-            raise TypeError(
-                f"{_TENSORS[at]} must be a tensor, got a {type(x).__name__}. "
-                "Convert it with torch.as_tensor."
-            )
-    for at, x in enumerate(numbers):
-        if (at == 2) if x is None else type(x) is not float and isinstance(x, Tensor | str):
-            raise TypeError(
-                f"{_NUMBERS[at]} must be a Python number, got a {type(x).__name__}. It gets "
-                "no gradient: for a learned scale, multiply the query by it."
-            )
+def _refuse_as_tensor(name: str, x: object) -> NoReturn:
+    """The dispatcher's own message would print the whole value."""
+    raise TypeError(
+        f"{name} must be a tensor, got a {type(x).__name__}. Convert it with torch.as_tensor."
+    )
 
 
-def _three(global_qkv: Sequence[Tensor] | None) -> Sequence[Any]:
+def _check_number(name: str, x: object) -> None:
+    """The dispatcher would take a tensor for a number."""
+    if type(x) is not float and (x is None or isinstance(x, Tensor | str)):
+        raise TypeError(
+            f"{name} must be a Python number, got a {type(x).__name__}. It gets "
+            "no gradient: for a learned scale, multiply the query by it."
+        )
+
+
+def _three(global_qkv: Sequence[Tensor] | None) -> Sequence[Tensor | None]:
     if global_qkv is None:
         return (None, None, None)
     if len(global_qkv) != 3:

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from lfattn import dispatch
+from lfattn import batching, dispatch
 from lfattn.backends import plans, selection
-from lfattn.call import Call, Gradients, Result, Upstream
+from lfattn.call import Call
 from lfattn.checks import check_backward, check_call
 from lfattn.layout import empty_heads, laid_out_as
 from lfattn.schema import (
@@ -16,6 +16,7 @@ from lfattn.schema import (
     PROJECTIONS,
     SIGNATURE,
     Arguments,
+    BackwardArguments,
     differentiated_among,
 )
 
@@ -30,33 +31,21 @@ def _forward_fake(*args: Any) -> tuple[Tensor, Tensor]:
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     key = plans.key_of(selection.requested(), args)
     if results := plans.replay(key, args):
-        return results[0], results[1]
+        out, lse = results
+        return out, lse
     call = Arguments(*args).call()
     check_call(call)
     out, lse = selection.forward(call, key)
     return laid_out_as(out, call.qkv.query), lse.contiguous()
 
 
-def _backward_inputs(
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    wants_bias: bool,
-    *args: Any,
-) -> tuple[Call, Upstream]:
-    call = Arguments(*args).call()
-    return call, Upstream(
-        Result(out, lse), grad_out, grad_lse, wants_bias and call.bias is not None
-    )
-
-
-def _per_token(holder: Call | Gradients) -> tuple[Tensor, ...]:
-    return (*holder.qkv, *(holder.global_qkv or ()), *(holder.content or ())[:2])
+def _per_token(call: Call) -> tuple[Tensor, ...]:
+    return (*call.qkv, *(call.global_qkv or ()), *(call.content.sides if call.content else ()))
 
 
 def _backward_fake(*args: Any) -> list[Tensor]:
-    call, upstream = _backward_inputs(*args)
+    given = BackwardArguments.parse(args)
+    call, upstream = given.forward.call(), given.upstream()
     check_backward(call, upstream)
     grads = [empty_heads(x) for x in _per_token(call)]
     if upstream.wants_bias and call.bias is not None:
@@ -68,11 +57,12 @@ def _backward(*args: Any) -> list[Tensor]:
     key = plans.key_of(selection.requested(), args)
     if results := plans.replay(key, args):
         return results
-    call, upstream = _backward_inputs(*args)
+    given = BackwardArguments.parse(args)
+    call, upstream = given.forward.call(), given.upstream()
     check_backward(call, upstream)
     found = selection.backward(call, upstream, key)
-    pairs = zip(_per_token(found), _per_token(call), strict=True)
-    grads = [laid_out_as(grad, x) for grad, x in pairs]
+    per_token = (*found.qkv, *(found.global_qkv or ()), *(found.content or ()))
+    grads = [laid_out_as(grad, x) for grad, x in zip(per_token, _per_token(call), strict=True)]
     if found.bias is not None and call.bias is not None:
         grads.append(found.bias.to(call.bias.dtype).contiguous())
     return grads
@@ -89,57 +79,62 @@ backward_op = dispatch.define(
 )
 
 
-class SlidingWindow(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        out, lse = dispatch.run_below_autograd(forward_op, args)
-        constants, positions, tensors = list(args), [], [out, lse]
-        for at, x in enumerate(args):
-            if x is not None and isinstance(x, Tensor):
-                constants[at] = None
-                positions.append(at)
-                tensors.append(x)
-        ctx.constants, ctx.positions = constants, positions
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        return out, lse
+def register_rules(forward_op: Any, backward_op: Any) -> None:
+    """Autograd, autocast and vmap, for a pair of ops with these signatures."""
 
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        args, positions = ctx.constants[:], ctx.positions
-        for at, x in zip(positions, tensors, strict=True):
-            args[at] = x
-        wants_bias = BIAS in positions and ctx.needs_input_grad[BIAS]
-        if grad_out is None:
-            grad_out = torch.zeros_like(out)
-        given = [out, lse, grad_out] if grad_lse is None else [out, lse, grad_out, grad_lse]
-        found = dispatch.run_in_backward(
-            backward_op, (out, lse, grad_out, grad_lse, wants_bias, *args), given + tensors
-        )
-        grads = [None] * len(args)
-        for at, grad in zip(differentiated_among(positions, wants_bias), found, strict=True):
-            grads[at] = grad
-        return tuple(grads)
+    class SlidingWindow(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+            out, lse = dispatch.run_below_autograd(forward_op, args)
+            constants, positions, tensors = list(args), [], [out, lse]
+            for at, x in enumerate(args):
+                if x is not None and isinstance(x, Tensor):
+                    constants[at] = None
+                    positions.append(at)
+                    tensors.append(x)
+            ctx.constants, ctx.positions = constants, positions
+            ctx.save_for_backward(*tensors)
+            ctx.set_materialize_grads(False)
+            return out, lse
+
+        @staticmethod
+        def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+            out, lse, *tensors = ctx.saved_tensors
+            args, positions = ctx.constants[:], ctx.positions
+            for at, x in zip(positions, tensors, strict=True):
+                args[at] = x
+            wants_bias = BIAS in positions and ctx.needs_input_grad[BIAS]
+            if grad_out is None:
+                grad_out = torch.zeros_like(out)
+            given = [out, lse, grad_out] if grad_lse is None else [out, lse, grad_out, grad_lse]
+            found = dispatch.run_in_backward(
+                backward_op, (out, lse, grad_out, grad_lse, wants_bias, *args), given + tensors
+            )
+            grads = [None] * len(args)
+            for at, grad in zip(differentiated_among(positions, wants_bias), found, strict=True):
+                grads[at] = grad
+            return tuple(grads)
+
+    class SlidingWindowBackward(torch.autograd.Function):
+        """Stands in the graph under `create_graph=True`, so that a second derivative raises."""
+
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+            return tuple(dispatch.run_below_autograd(backward_op, args))
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+            raise NotImplementedError(
+                "lfattn::sliding_window has no second derivative. Detach its gradients, or use "
+                "attention written in plain PyTorch for this term."
+            )
+
+    dispatch.register_autograd(forward_op, SlidingWindow)
+    dispatch.register_autograd(backward_op, SlidingWindowBackward)
+    dispatch.register_autocast(forward_op, PROJECTIONS)
+    dispatch.register_autocast(backward_op, ())
+    dispatch.register_vmap(forward_op, batching.forward)
+    dispatch.register_vmap(backward_op, batching.backward)
 
 
-class SlidingWindowBackward(torch.autograd.Function):
-    """Stands in the graph under `create_graph=True`, so that a second derivative raises."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        with dispatch.below_autograd():
-            return tuple(backward_op(*args))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "lfattn::sliding_window has no second derivative. Detach its gradients, or use "
-            "attention written in plain PyTorch for this term."
-        )
-
-
-dispatch.register_autograd(forward_op, SlidingWindow)
-dispatch.register_autograd(backward_op, SlidingWindowBackward)
-dispatch.register_autocast(forward_op, PROJECTIONS)
-dispatch.register_autocast(backward_op, ())
+register_rules(forward_op, backward_op)

@@ -1,12 +1,11 @@
 """The op's flat argument list, and its translation to a `Call`."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from lfattn.call import QKV, Call, ContentBias, Masks
+from lfattn.call import QKV, Call, ContentBias, Masks, Result, Upstream
 from lfattn.dropout import Dropout
 from lfattn.pattern import Pattern
 
@@ -92,14 +91,48 @@ def _all_or_none(kind: Callable[..., _Triple], a: Any, b: Any, c: Any) -> _Tripl
     return kind(a, b, c)
 
 
+class BackwardArguments(NamedTuple):
+    """`BACKWARD_SIGNATURE` in Python."""
+
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    wants_bias: bool
+    forward: Arguments
+
+    @staticmethod
+    def parse(args: Sequence[Any]) -> "BackwardArguments":
+        out, lse, grad_out, grad_lse, wants_bias, *forward = args
+        return BackwardArguments(out, lse, grad_out, grad_lse, wants_bias, Arguments(*forward))
+
+    @staticmethod
+    def names() -> tuple[str, ...]:
+        """Those of the flat arguments."""
+        *own, _ = BackwardArguments._fields
+        return (*own, *Arguments._fields)
+
+    def flat(self) -> tuple[Any, ...]:
+        *own, _ = self
+        return (*own, *self.forward)
+
+    def replaced(self, changes: Mapping[str, Any]) -> "BackwardArguments":
+        """With other values for some of the flat arguments."""
+        return self.parse(
+            [changes.get(name, x) for name, x in zip(self.names(), self.flat(), strict=True)]
+        )
+
+    def upstream(self) -> Upstream:
+        wants_bias = self.wants_bias and self.forward.bias is not None
+        return Upstream(Result(self.out, self.lse), self.grad_out, self.grad_lse, wants_bias)
+
+
 def _positions(*names: str) -> tuple[int, ...]:
     return tuple(Arguments._fields.index(name) for name in names)
 
 
 FORWARD_POSITIONS = {name: at for at, name in enumerate(Arguments._fields)}
-BACKWARD_POSITIONS = {
-    name: at for at, name in enumerate(re.findall(r"(\w+)(?:=[^,]+)?(?:,|$)", BACKWARD_SIGNATURE))
-}
+BACKWARD_POSITIONS = {name: at for at, name in enumerate(BackwardArguments.names())}
 PROJECTIONS = _positions("query", "key", "value", "global_query", "global_key", "global_value")
 CONTENT = _positions("bias_by_query", "bias_by_key")
 (BIAS,) = _positions("bias")

@@ -12,14 +12,7 @@ from torch import Tensor
 from lfattn import dispatch, op
 from lfattn.backends import capture, selection
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
-from lfattn.schema import (
-    BACKWARD_SIGNATURE,
-    BIAS,
-    PROJECTIONS,
-    SIGNATURE,
-    Arguments,
-    differentiated,
-)
+from lfattn.schema import BACKWARD_SIGNATURE, SIGNATURE
 
 
 def _twin(name: str, signature: str, original: Any) -> Any:
@@ -32,6 +25,7 @@ def _twin(name: str, signature: str, original: Any) -> Any:
 
 forward_op = _twin("_uncaptured", f"({SIGNATURE}) -> (Tensor, Tensor)", op.forward_op)
 backward_op = _twin("_uncaptured_backward", f"({BACKWARD_SIGNATURE}) -> Tensor[]", op.backward_op)
+op.register_rules(forward_op, backward_op)
 
 
 def op_for(query: Tensor, value: Tensor) -> Any:
@@ -51,27 +45,3 @@ def _needs_twin(device: torch.device, dtype: torch.dtype, fits_triton: bool) -> 
         return False
     may_use_triton = fits_triton and selection.requested() in ("auto", "triton")
     return not (may_use_triton and capture.triton_can_serve(device, dtype))
-
-
-class Uncaptured(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        out, lse = dispatch.run_below_autograd(forward_op, args)
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in args]
-        ctx.save_for_backward(out, lse, *(x if isinstance(x, Tensor) else None for x in args))
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        args = [c if x is None else x for x, c in zip(tensors, ctx.constants, strict=True)]
-        wants_bias = len(args) > BIAS and ctx.needs_input_grad[BIAS]
-        found = backward_op(out, lse, grad_out, grad_lse, wants_bias, *args)
-        grads = dict(zip(differentiated(Arguments(*args), wants_bias), found, strict=True))
-        return tuple(grads.get(position) for position in range(len(args)))
-
-
-dispatch.register_autograd(forward_op, Uncaptured)
-dispatch.register_autograd(backward_op, op.SlidingWindowBackward)
-dispatch.register_autocast(forward_op, PROJECTIONS)
-dispatch.register_autocast(backward_op, ())

@@ -104,12 +104,6 @@ def test_double_backward_raises():
         (out.sum() + grad.square().sum()).backward()
 
 
-def test_func_grad_raises():
-    query, key, value = qkv()
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.grad(lambda q: lfattn.sliding_window(q, key, value, 4).sum())(query)
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_replays_under_checkpointing(reentrant):
     def attend(x):
