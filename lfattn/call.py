@@ -12,6 +12,9 @@ from lfattn.dropout import Dropout
 from lfattn.layout import empty_heads
 from lfattn.pattern import Pattern
 
+# Kernels divide by the cap in float32. Under this one, no weight differs from equal by a last bit.
+_SMALLEST_SOFTCAP = 1e-20
+
 
 class QKV(NamedTuple):
     query: Tensor  # (B, H, N, D)
@@ -59,6 +62,10 @@ class Call(NamedTuple):
         return self.qkv.query.shape[3] ** -0.5 if self.scale is None else self.scale
 
     @property
+    def safe_softcap(self) -> float | None:
+        return None if self.softcap is None else max(self.softcap, _SMALLEST_SOFTCAP)
+
+    @property
     def accumulate_dtype(self) -> torch.dtype:
         return torch.float64 if self.qkv.query.dtype == torch.float64 else torch.float32
 
@@ -68,7 +75,7 @@ class Call(NamedTuple):
         pattern, masks = self.pattern.clamped(length), self.masks
         if self.global_qkv is None and pattern.covers(length):
             masks = masks._replace(global_attention_mask=None)
-        return self._replace(pattern=pattern, masks=masks)
+        return self._replace(pattern=pattern, masks=masks, softcap=self.safe_softcap)
 
     def empty_result(self) -> Result:
         query = self.qkv.query

@@ -95,14 +95,13 @@ class Sample:
 
     def run(self, backend: str, backward_backend: str | None = None) -> dict[str, Tensor]:
         case, leaves = self.case, {k: x.detach().requires_grad_() for k, x in self.leaves.items()}
-        projections = [leaves[name] for name in PROJECTIONS if name in leaves]
+        query, key, value, *global_qkv = (leaves[name] for name in PROJECTIONS if name in leaves)
         options: dict[str, Any] = self.masks._asdict()
         for name in ("dilation", "causal", "block", "scale", "softcap", "dropout_p"):
             options[name] = getattr(case, name)
         options.update(
-            global_qkv=projections[3:] or None, bias=self._content(leaves) or leaves.get("bias")
+            global_qkv=global_qkv or None, bias=self._content(leaves) or leaves.get("bias")
         )
-        query, key, value = projections[:3]
         torch.manual_seed(case.seed)
         with use_backend(backend):
             out, lse = sliding_window(query, key, value, case.window, return_lse=True, **options)
@@ -116,13 +115,13 @@ class Sample:
         """
         case = self.case
         leaves = {k: x.detach().double().requires_grad_() for k, x in self.leaves.items()}
-        projections = [leaves[name] for name in PROJECTIONS if name in leaves]
+        query, key, value, *global_qkv = (leaves[name] for name in PROJECTIONS if name in leaves)
         torch.manual_seed(case.seed)
         call = Call(
-            QKV(*projections[:3]),
+            QKV(query, key, value),
             Pattern(*case.window, case.dilation, case.causal, case.block),
             self.masks,
-            QKV(*projections[3:]) if case.global_qkv else None,
+            QKV(*global_qkv) if global_qkv else None,
             leaves.get("bias"),
             case.scale,
             case.softcap,
@@ -195,18 +194,26 @@ def errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, f
         elif truth.numel() > 0:
             error = (found[name].double() - truth).abs().where(found[name] != truth, 0)
             # A bias's gradient sums over all rows. Its terms cancel; their rounding errors don't.
-            unit = math.sqrt(max(batch * length, 1)) if name == "bias's gradient" else 1
+            # Those are float32's at most, and vanish beside the last rounding to half precision.
+            sums_rows = name == "bias's gradient" and found[name].dtype.itemsize > 2
+            unit = math.sqrt(max(batch * length, 1)) if sums_rows else 1
             largest = truth.nan_to_num(neginf=0).abs().max().clamp(min=unit)
             worst[name] = float((error.max() / largest).nan_to_num(math.inf, math.inf))
     return worst
 
 
-def compare(sample: Sample, found: dict[str, Tensor]) -> None:
-    limit = TOLERANCE[sample.case.dtype]
-    wrong = {k: f"{x:.2g}" for k, x in errors(found, sample.reference()).items() if x > limit}
-    if wrong and sample.case.dtype.itemsize == 2:
+def errors_against_dense(sample: Sample, found: dict[str, Tensor]) -> dict[str, float]:
+    worst = errors(found, sample.reference())
+    dtype = sample.case.dtype
+    if dtype.itemsize == 2 and max(worst.values(), default=0) > TOLERANCE[dtype]:
         # Where a gradient's terms cancel, the output's own rounding can outweigh what is left.
         given = errors(found, sample.reference(returned=found["out"]))
-        wrong = {name: error for name, error in wrong.items() if given[name] > limit}
+        worst = {name: min(error, given[name]) for name, error in worst.items()}
+    return worst
+
+
+def compare(sample: Sample, found: dict[str, Tensor]) -> None:
+    limit = TOLERANCE[sample.case.dtype]
+    wrong = {k: f"{x:.2g}" for k, x in errors_against_dense(sample, found).items() if x > limit}
     if wrong:
         raise AssertionError(f"errors over {limit}: {wrong} in {sample.case}")

@@ -35,6 +35,7 @@ CASES = {
     "blocks": Case(20, (3, 4), block=100, dtype=torch.float16, mask_dtype=torch.uint8, **_MASKS),
     "content bias": Case(20, (6, 6), dilation=(2,), bias_reach=9, content_columns=6, **_MASKS),
     "huge window": Case(20, HUGE, **_MASKS),
+    "tiny softcap": Case(20, (2, 2), softcap=1e-46),
     "huge causal window": Case(20, HUGE, causal=True, global_qkv=True, **_MASKS),
 }
 

@@ -27,6 +27,12 @@ EDGES = {
     "past int64": {"window": (10**30, 1), "dilation": (10**30,)},
     "misaligned": {"layouts": ("misaligned",), "size": 5, "dtype": torch.float16},
     "all dropped": {"dropout_p": 1.0},
+    "softcap that float32 rounds to 0": {"softcap": 1e-46},
+    "softcap whose inverse overflows": {"softcap": 1e-39},
+    "softcap whose inverse is subnormal": {"softcap": 9e37},
+    "scale that float32 rounds to 0": {"scale": 1e-46},
+    "subnormal scale": {"scale": -1e-39, "bias_reach": None},
+    "dropout that rounds to none": {"dropout_p": 1e-46},
 }
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lfattn.backends import selection
 from lfattn.errors import BackendError, BrokenBackendError
-from lfattn.selftest import TOLERANCE, Case, Sample, errors
+from lfattn.selftest import TOLERANCE, Case, Sample, errors_against_dense
 from lfattn.table import format_table
 
 # Few cases, since on a GPU each compiles three kernels.
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
         for case in CASES.values():
             sample = Sample(case, device)
             try:
-                worst = max(errors(sample.run(backend), sample.reference()).values())
+                worst = max(errors_against_dense(sample, sample.run(backend)).values())
             except BackendError as error:
                 broken = isinstance(error, BrokenBackendError)
                 verdict, failed = "BROKEN" if broken else "can't serve", failed or broken

@@ -203,8 +203,8 @@ class _Attention:
         op, call, document = self.op, self.call, tile.example.document
         query = self._gather(qkv.query, tile, tile.i) * self.scale
         scores = query @ self._gather(qkv.key, tile, tile.j).permute(0, 2, 1)  # (heads, T, K)
-        if call.softcap is not None:
-            softcap = self._number(call.softcap)
+        if call.safe_softcap is not None:
+            softcap = self._number(call.safe_softcap)
             scores = op.Tanh(scores / softcap) * softcap
         biases = self._biases(tile)
         scores = functools.reduce(operator.add, biases, scores)
