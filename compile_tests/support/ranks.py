@@ -1,4 +1,4 @@
-"""Runs a function on gloo processes under torchrun, which starts this file as their main."""
+"""Runs a function on gloo processes, with torchrun's launcher and its variables."""
 
 import importlib
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import torch.distributed as dist
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from compile_tests.support.tools import ROOT
 
@@ -13,19 +14,50 @@ from compile_tests.support.tools import ROOT
 def on_ranks(count, function, *arguments):
     """`function(*arguments)` must stand at the top of a module, and takes strings."""
     module = os.path.relpath(function.__code__.co_filename, ROOT)[:-3].replace(os.sep, ".")
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", "-m", __name__]
-    command += [module, function.__name__, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    command = [sys.executable, "-m", __name__, str(count), module, function.__name__]
+    done = subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=ROOT,
+        env={"OMP_NUM_THREADS": "1", **os.environ},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("rank finished") == count
 
 
-if __name__ == "__main__":
+def own_part(whole, mesh, placements):
+    """A DTensor of what every rank holds whole. Its gradient flows back to all of `whole`."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(whole, mesh, run_check=False).redistribute(placements=placements)
+
+
+def _rank(function, *arguments):
     dist.init_process_group("gloo")
-    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*sys.argv[3:])
+    function(*arguments)
     dist.barrier()
     print("rank finished", flush=True)
-    # gloo's threads outlive destroy_process_group while a mesh or a model holds the group, and
-    # abort the process if they free a tensor while Python shuts down. So it doesn't shut down.
-    os._exit(0)
+
+
+def _launch(count, module, name, *arguments):
+    # Forked ranks share this process's imports, which take longer than most tests. They also skip
+    # Python's shutdown, during which gloo's threads can abort a process.
+    function = getattr(importlib.import_module(module), name)
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=int(count),
+        run_id="test",
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        start_method="fork",
+    )
+    elastic_launch(config, _rank)(function, *arguments)
+
+
+if __name__ == "__main__":
+    _launch(*sys.argv[1:])
