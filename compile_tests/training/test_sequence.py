@@ -1,6 +1,7 @@
 """Does a sharded sequence give the results of one process, under the shared property tests?"""
 
 import dataclasses
+import importlib
 from unittest import mock
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
+from benchmarks import distributed
+from benchmarks.workload import Workload
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.strategies import ALL_DTYPES, cases
 from lfattn import selftest, sliding_window
@@ -43,9 +46,26 @@ CORNERS = [
 ]
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_processes_give_the_results_of_one(count):
-    on_ranks(count, run_cases, settings().max_examples // 5)
+# Each kernel takes seconds to load, so the fused one serves these dtypes without a ContentBias.
+FUSED = (torch.float32, torch.bfloat16)
+DRAWN = []
+
+
+def test_two_three_and_four_processes_give_the_results_of_one():
+    on_ranks((2, 3, 4), run_cases)
+
+
+def before_fork():
+    importlib.import_module("compile_tests.conftest")  # for Hypothesis's profile
+
+    @settings(max_examples=settings().max_examples * 2 // 5, phases=[Phase.generate])
+    @given(cases(ALL_DTYPES, content=True))
+    def draw(case):
+        DRAWN.append(case)
+
+    draw()
+    for dtype in FUSED:
+        Sample(dataclasses.replace(EVERYTHING, dtype=dtype)).run("tvm")
 
 
 def attend_in_slices(mesh, placements, distributed_masks):
@@ -83,30 +103,37 @@ def run(case, backend, mesh, placements):
         return sample, sample.run(backend)
 
 
-def drawn_cases(count):
-    drawn = []
-
-    @settings(max_examples=count, phases=[Phase.generate], database=None, derandomize=True)
-    @given(cases(ALL_DTYPES, content=True))
-    def draw(case):
-        drawn.append(case)
-
-    shared = [drawn]
-    if dist.get_rank() == 0:
-        draw()
-    dist.broadcast_object_list(shared)
-    return shared[0]
-
-
-def run_cases(examples):
+def run_cases():
     size = dist.get_world_size()
     line = init_device_mesh("cpu", (size,))
     layouts = [(line, [SEQUENCE])]
     if size == 4:
         square = init_device_mesh("cpu", (2, 2))
-        layouts += [(square, x) for x in ([BATCH, SEQUENCE], [SEQUENCE, HEADS], [WHOLE, SEQUENCE])]
-    for at, case in enumerate(CORNERS + drawn_cases(int(examples) * 3)[size - 2 :: 3]):
-        backend = ("auto", "chunks", "auto", "dense", "auto")[at % 5]
-        sample, found = run(case, backend, *layouts[at % len(layouts)])
-        if at % size == dist.get_rank():
-            selftest.compare(sample, found)
+        others = [BATCH, SEQUENCE], [SEQUENCE, HEADS], [WHOLE, SEQUENCE], [SEQUENCE, SEQUENCE]
+        layouts = [x for other in others for x in (*layouts, (square, other))]
+    # So that short slices also have several chunks, and those several tiles.
+    with mock.patch.object(sequence, "SHORTEST_CHUNK", 45):
+        with mock.patch.multiple(crossing, ROWS=32, SCORES=32 * 40):
+            for at, case in enumerate(CORNERS + DRAWN[size - 2 :: 3]):
+                fused = case.dtype in FUSED and case.content_columns is None
+                backend = "tvm" if fused else ("chunks", "dense")[(at + size) % 2]
+                sample, found = run(case, backend, *layouts[at % len(layouts)])
+                if at % size == dist.get_rank():
+                    selftest.compare(sample, found)
+
+    first, second = (run(EVERYTHING, "tvm", line, [SEQUENCE])[1] for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    if size == 4:
+        counts_are_within_bounds()
+
+
+def counts_are_within_bounds():
+    short, long = (distributed.count(Workload(heads=2, length=x)) for x in (4096, 65536))
+    edge = 256 * 2 * 2 * 64 * 4  # the keys and values that one neighbour needs
+    for name, trips in (("forward", 1), ("training", 3)):
+        # gloo's own headers vary a little with timing.
+        assert long["sent"][name] == pytest.approx(short["sent"][name], abs=2000)
+        assert 2 * edge * trips < max(long["sent"][name]) < 0.05 * min(long["sent"]["all-gather"])
+        if dist.get_rank() == 0:
+            share = long["peak of one process"][name] / 4
+            assert 0.9 * share < max(long["peak"][name]) < 1.2 * share

@@ -77,7 +77,9 @@ def _unless_equal(mine: _Report, groups: Sequence[str], device: str) -> dict[int
     if len(set(digests)) == 1:
         return {}
     texts = gathered(list(text.ljust(max(lengths))), torch.uint8)
-    return {rank: _Report(*json.loads(bytes(x))) for rank, x in sorted(zip(ranks, texts, strict=True))}
+    return {
+        rank: _Report(*json.loads(bytes(x))) for rank, x in sorted(zip(ranks, texts, strict=True))
+    }
 
 
 def _compare(reports: dict[int, _Report]) -> None:

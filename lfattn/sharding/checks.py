@@ -52,7 +52,7 @@ def _check_cut(name: str, x: DTensor) -> None:
         )
 
 
-def check_ranks_agree(arguments: Arguments, mesh: DeviceMesh) -> None:
+def check_ranks_agree(arguments: Arguments, mesh: DeviceMesh) -> Tensor:
     """On options, shapes and placements, and on the masks and buckets that each holds whole."""
     facts, sizes, whole = {}, [], {}
     for name, x in arguments._asdict().items():
@@ -64,11 +64,14 @@ def check_ranks_agree(arguments: Arguments, mesh: DeviceMesh) -> None:
         elif name != "seed":
             facts[name] = f"{x.dtype} of shape ({', '.join(['%d'] * x.dim())})"
             sizes += x.shape
-            if isinstance(x, DTensor):
-                facts[name] += f", placed {list(x.placements)}"
             if not isinstance(x, DTensor):
                 whole[name] = x
-            elif not x.is_floating_point() and all(p.is_replicate() for p in x.placements):
+                continue
+            facts[name] += f", placed {list(x.placements)}"
+            if not x.is_floating_point() and all(p.is_replicate() for p in x.placements):
                 whole[name] = x.to_local()
     template = json.dumps(facts)
-    agree_op(group_names(mesh), mesh.device_type, template, sizes, [*whole], [*whole.values()])
+    receipt: Tensor = agree_op(
+        group_names(mesh), mesh.device_type, template, sizes, [*whole], [*whole.values()]
+    )
+    return receipt

@@ -45,7 +45,9 @@ class Route(NamedTuple):
         return _take(x, self.tokens).movedim(0, 2)
 
     def put(self, x: Tensor, values: Tensor) -> None:
-        x[torch.arange(len(x), device=x.device), :, self.tokens.T] = values.movedim(2, 0).to(x.dtype)
+        x[torch.arange(len(x), device=x.device), :, self.tokens.T] = values.movedim(2, 0).to(
+            x.dtype
+        )
 
     def _sent(self) -> list[int]:
         return [len(x) for x in self.parts]

@@ -4,7 +4,6 @@
 dropout's hash, and tokens of the other ranks.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -44,9 +43,12 @@ def _forward(*args: Any) -> tuple[DTensor, ...]:
         report_refusal(error, next(x for x in arguments if isinstance(x, DTensor)))
         raise
     plan = Plan(arguments)
-    if plan.sequence_dim is not None:
-        check_ranks_agree(arguments, plan.mesh)
-    results = _local_op(plan, op.forward_op, ops.forward_op)(*plan.arguments())
+    if plan.sequence_dim is None:
+        results = op.forward_op(*plan.arguments())
+    else:
+        receipt = check_ranks_agree(arguments, plan.mesh)
+        ranks = _ranks(plan, plan.sequence_dim, ops.forward_op)
+        results = ops.forward_op(*ranks, receipt, *plan.arguments())
     return tuple(plan.joined(x, arguments.query) for x in results)
 
 
@@ -62,18 +64,19 @@ def _backward(
     check_distributed(arguments)
     plan = Plan(arguments)
     given = [x if x is None else plan.local(x, plan.rows) for x in (out, lse, grad_out, grad_lse)]
-    found = _local_op(plan, op.backward_op, ops.backward_op)(*given, wants_bias, *plan.arguments())
+    mine = (*given, wants_bias, *plan.arguments())
+    if plan.sequence_dim is None:
+        found = op.backward_op(*mine)
+    else:
+        found = ops.backward_op(*_ranks(plan, plan.sequence_dim, ops.backward_op), *mine)
     return [
         plan.joined_bias_gradient(x) if at == BIAS else plan.joined(x, args[at])
         for at, x in zip(differentiated(arguments, wants_bias), found, strict=True)
     ]
 
 
-def _local_op(plan: Plan, alone: Callable[..., Any], sliced: Any) -> Callable[..., Any]:
-    if plan.sequence_dim is None:
-        return alone
-    ranks = Ranks(group_names(plan.mesh), plan.sequence_dim, plan.whole.query.shape[2])
-    return functools.partial(sliced, *ranks)
+def _ranks(plan: Plan, dim: int, operator: Any) -> Ranks:
+    return Ranks(group_names(plan.mesh), dim, plan.whole.query.shape[2], ops.serial_of(operator))
 
 
 def _register(public: Any, rule: Callable[..., Any]) -> None:

@@ -1,9 +1,10 @@
 """One rank's part of a call whose sequence is sharded, on plain tensors.
 
-Each allowed score is computed once. If its query and key lie in one slice, the op computes it there.
-Otherwise the key travels to the query, except that a global query travels to the keys.
+Each allowed score is computed once. If its query and key lie in one slice, the op computes it
+there. Otherwise the key travels to the query, except that a global query travels to the keys.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -32,6 +33,7 @@ class Ranks(NamedTuple):
     groups: list[str]  # this rank's group along each dimension of the mesh
     dim: int  # the one that shards the sequence
     length: int  # of the whole sequence
+    serial: int  # this call's place among the others in a compiled graph
 
 
 class _Visitors(NamedTuple):
@@ -73,7 +75,9 @@ class Slice:
 
         shape = (len(arguments.query), len(self.positions))
         real, is_global, segment_ids = call.masks
-        real = torch.ones(shape, dtype=torch.bool, device=self.device) if real is None else real != 0
+        real = (
+            torch.ones(shape, dtype=torch.bool, device=self.device) if real is None else real != 0
+        )
         if call.global_qkv is None and self.call.pattern.covers(ranks.length):
             is_global = None  # the band holds all that they would add
         self.halo = self.globals = None
@@ -92,8 +96,7 @@ class Slice:
 
     def forward(self) -> Result:
         visitors = self._receive(None)
-        # A backend may refuse on one rank alone, and the others would wait for its answers.
-        with agreement_among(self.ranks.groups, self.device.type):
+        with self._together():
             check_buckets(self.call.content)
             result = within.forward(self.arguments, self.positions.start)
             query = visitors.global_rows.queries.query
@@ -120,7 +123,7 @@ class Slice:
         halo, global_keys, global_queries = self._zeros(
             (visitors.halo.keys, visitors.global_columns.keys, visitors.global_rows.queries)
         )
-        with agreement_among(self.ranks.groups, self.device.type):
+        with self._together():
             found = within.backward(self.arguments, self.positions.start, upstream)
             grads, bias = _Sides.of(found), self._zeros(found.get("bias"))
             for chunk in self._chunks():
@@ -140,6 +143,14 @@ class Slice:
         if self.globals is not None:
             self.globals.add_back((global_keys, global_queries), (grads.keys, grads.global_queries))
         return found
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """A backend may refuse on one rank alone, and the others would wait for its answers."""
+        with agreement_among(self.ranks.groups, self.device.type) as facts:
+            # Each rank compiles its own graph, and could swap two calls that are independent.
+            facts["the order of calls in compiled code"] = f"call {self.ranks.serial}"
+            yield
 
     def _receive(self, upstream: Upstream | None) -> _Visitors:
         def send(route: Route | None, mine: _Bundle) -> _Bundle:
@@ -161,7 +172,9 @@ class Slice:
         """The chunk's rows with the halo and with global keys, and its keys with global rows."""
         call, mine, count = self.call, self.positions, visitors.global_rows.tags.live.shape[2]
         reached = reach(call.pattern, mine, max(call.pattern.dilation))
-        halo = [overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))]
+        halo = [
+            overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))
+        ]
         band = list(band_tiles(call, mine[chunk.start : chunk.stop], halo))
         rows = part_of(Rows(self.ordinary, self.inputs.queries), chunk)
         columns = part_of(Columns(self.real, self.inputs.keys_for_global_rows), chunk)
