@@ -1,9 +1,10 @@
 """One rank's part of a call whose sequence is sharded, on plain tensors.
 
-Each allowed score is computed once. If its query and key lie in one slice, the op computes it there.
-Otherwise the key travels to the query, except that a global query travels to the keys.
+Each allowed score is computed once. If its query and key lie in one slice, the op computes it
+there. Otherwise the key travels to the query, except that a global query travels to the keys.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -32,6 +33,7 @@ class Ranks(NamedTuple):
     groups: list[str]  # this rank's group along each dimension of the mesh
     dim: int  # the one that shards the sequence
     length: int  # of the whole sequence
+    serial: int  # this call's place among the others in a compiled graph
 
 
 class _Visitors(NamedTuple):
@@ -94,8 +96,7 @@ class Slice:
 
     def forward(self) -> Result:
         visitors = self._receive(None)
-        # A backend may refuse on one rank alone, and the others would wait for its answers.
-        with agreement_among(self.ranks.groups, self.device.type):
+        with self._together():
             check_buckets(self.call.content)
             result = within.forward(self.arguments, self.positions.start)
             query = visitors.global_rows.queries.query
@@ -122,7 +123,7 @@ class Slice:
         halo, global_keys, global_queries = self._zeros(
             (visitors.halo.keys, visitors.global_columns.keys, visitors.global_rows.queries)
         )
-        with agreement_among(self.ranks.groups, self.device.type):
+        with self._together():
             found = within.backward(self.arguments, self.positions.start, upstream)
             grads, bias = _Sides.of(found), self._zeros(found.get("bias"))
             for chunk in self._chunks():
@@ -142,6 +143,14 @@ class Slice:
         if self.globals is not None:
             self.globals.add_back((global_keys, global_queries), (grads.keys, grads.global_queries))
         return found
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """A backend may refuse on one rank alone, and the others would wait for its answers."""
+        with agreement_among(self.ranks.groups, self.device.type) as facts:
+            # Each rank compiles its own graph, and could swap two calls that are independent.
+            facts["the order of calls in compiled code"] = f"call {self.ranks.serial}"
+            yield
 
     def _receive(self, upstream: Upstream | None) -> _Visitors:
         def send(route: Route | None, mine: _Bundle) -> _Bundle:
