@@ -1,16 +1,24 @@
 """Which backend serves a call: `use_backend`, else `LFATTN_BACKEND`, else the fastest that can."""
 
 import contextlib
-import functools
-import importlib
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
-from lfattn.backends import Backend, BandedBackend, PlanningBackend, calibration, plans
+from lfattn.backends import (
+    Backend,
+    BandedBackend,
+    PlanningBackend,
+    chunks,
+    dense,
+    loop,
+    plans,
+    triton,
+    tvm,
+)
 from lfattn.band import Product
 from lfattn.call import QKV, Call, Gradients, Result, Upstream
 from lfattn.checks import check_buckets
@@ -18,17 +26,20 @@ from lfattn.dispatch import is_profiling
 from lfattn.errors import BackendError, BrokenBackendError
 from lfattn.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
 
-NAMES = ("triton", "tvm", "chunks", "loop", "dense")
-_BANDED = ("tvm", "chunks", "loop")
-_PLANNING = ("triton",)
+_BACKENDS: dict[str, Backend] = {
+    "triton": triton,
+    "tvm": tvm,
+    "chunks": chunks,
+    "loop": loop,
+    "dense": dense,
+}
+_BANDED: dict[str, BandedBackend] = {"tvm": tvm, "chunks": chunks, "loop": loop}
+_PLANNING: dict[str, PlanningBackend] = {"triton": triton}
+NAMES = tuple(_BACKENDS)
 _FASTEST_FIRST = {"cpu": ("tvm", "chunks"), "cuda": ("triton", "tvm", "chunks")}
 _PORTABLE = ("chunks",)
 
-
-class _Loaded(Backend, BandedBackend, PlanningBackend, Protocol):
-    """Only the modules in `_BANDED` are asked for products, and those in `_PLANNING` for plans."""
-
-
+_Backend = TypeVar("_Backend")
 _Returned = TypeVar("_Returned")
 _overrides: dict[object, str] = {}  # the `use_backend` blocks now open, oldest first
 _broken: set[tuple[object, ...]] = set()  # by `_case`: another dtype or size may still work
@@ -59,11 +70,11 @@ def forward(call: Call, key: Hashable = None) -> Result:
     if call.qkv.query.numel() == 0:
         return call.empty_result()
 
-    def run(name: str, backend: _Loaded, call: Call) -> Result:
+    def run(name: str, backend: Backend, call: Call) -> Result:
         if name not in _PLANNING:
             check_buckets(call.content)
             return backend.forward(call)
-        result, plan = backend.forward_and_plan(call)
+        result, plan = _PLANNING[name].forward_and_plan(call)
         plans.keep(key, name, plan, FORWARD_POSITIONS)
         return result
 
@@ -79,11 +90,11 @@ def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
             call.content and tuple(map(torch.zeros_like, call.content[:2])),
         )
 
-    def run(name: str, backend: _Loaded, call: Call) -> Gradients:
+    def run(name: str, backend: Backend, call: Call) -> Gradients:
         if name not in _PLANNING:
             check_buckets(call.content)
             return backend.backward(call, upstream)
-        grads, plan = backend.backward_and_plan(call, upstream)
+        grads, plan = _PLANNING[name].backward_and_plan(call, upstream)
         plans.keep(key, name, plan, BACKWARD_POSITIONS)
         return grads
 
@@ -97,20 +108,10 @@ def multiply(products: Sequence[Product]) -> None:
         for product in products:
             backend.multiply(product)
 
-    _serve(
-        _candidates(products[0].a, _BANDED),
-        products[0].b,
-        lambda x: x.prepare_product(products[0]),
-        run,
-    )
+    _serve(_BANDED, products[0].b, lambda x: x.prepare_product(products[0]), run)
 
 
-@functools.cache
-def load(name: str) -> Any:
-    return importlib.import_module(f"lfattn.backends.{name}")
-
-
-def _candidates(like: torch.Tensor, capable: tuple[str, ...]) -> list[str]:
+def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
     name = requested()
     if name in capable:
         return [name]
@@ -118,24 +119,15 @@ def _candidates(like: torch.Tensor, capable: tuple[str, ...]) -> list[str]:
 
 
 def _attend(
-    call: Call, backward: bool, run: Callable[[str, _Loaded, Call], _Returned]
+    call: Call, backward: bool, run: Callable[[str, Backend, Call], _Returned]
 ) -> _Returned:
     call = call.simplified()
     return _serve(
-        _attention_candidates(call, backward),
+        _BACKENDS,
         call.qkv.query,
         lambda backend: backend.prepare(call, backward),
         lambda name, backend: run(name, backend, call),
     )
-
-
-def _attention_candidates(call: Call, backward: bool) -> list[str]:
-    names = _candidates(call.qkv.query, NAMES)
-    if names == ["tvm", "chunks"] and _case("tvm", call.qkv.query) not in _broken:
-        with contextlib.suppress(BackendError):  # `_serve` will meet it again, and report it
-            if calibration.prefers_chunks(call, backward, load):
-                return ["chunks"]
-    return names
 
 
 def _case(name: str, like: torch.Tensor) -> tuple[object, ...]:
@@ -152,20 +144,20 @@ def _parse(text: str, source: str) -> str:
 
 
 def _serve(
-    candidates: list[str],
+    capable: Mapping[str, _Backend],
     like: torch.Tensor,
-    prepare: Callable[[_Loaded], None],
-    run: Callable[[str, _Loaded], _Returned],
+    prepare: Callable[[_Backend], None],
+    run: Callable[[str, _Backend], _Returned],
 ) -> _Returned:
     def attempt(name: str) -> _Returned:
-        backend = load(name)
+        backend = capable[name]
         prepare(backend)
         if not is_profiling():
             return run(name, backend)
         with torch.profiler.record_function(f"lfattn::backend::{name}"):
             return run(name, backend)
 
-    *faster, last = candidates
+    *faster, last = _candidates(like, capable)
     for name in faster:
         if _broken and _case(name, like) in _broken:
             continue

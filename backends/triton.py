@@ -1,12 +1,11 @@
 """The `triton` backend: fused kernels for NVIDIA and AMD GPUs."""
 
+import contextlib
 import functools
-import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -46,12 +45,16 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
 
 
 def forward_and_plan(call: Call) -> tuple[Result, Plan]:
-    results, plan = _run(*_kernels("passes").forward(call).finish())
+    with _importing():
+        from lfattn.kernels.triton import passes
+    results, plan = _run(*passes.forward(call).finish())
     return Result(*results), plan
 
 
 def backward_and_plan(call: Call, upstream: Upstream) -> tuple[Gradients, Plan]:
-    grads, plan = _run(*_kernels("passes").backward(call, upstream).finish())
+    with _importing():
+        from lfattn.kernels.triton import passes
+    grads, plan = _run(*passes.backward(call, upstream).finish())
     bias = grads.pop() if upstream.wants_bias and call.bias is not None else None
     global_qkv, content = call.global_qkv and QKV(*grads[3:6]), call.content and tuple(grads[-2:])
     return Gradients(QKV(*grads[:3]), global_qkv, bias, content), plan
@@ -64,7 +67,9 @@ def is_installed() -> bool:
 
 @functools.cache
 def check_device(device: torch.device, dtype: torch.dtype) -> None:
-    if _is_interpreted():
+    with _importing():
+        from lfattn.kernels.triton import forward, launch
+    if type(forward.forward_kernel).__name__ == "InterpretedFunction":
         if dtype == torch.bfloat16:
             raise BackendError(
                 "Triton's interpreter computes bfloat16 wrongly. Use float16 or float32, or "
@@ -75,21 +80,18 @@ def check_device(device: torch.device, dtype: torch.dtype) -> None:
             f"The triton backend needs a GPU, got tensors on {device}. Use LFATTN_BACKEND=auto, "
             "or to debug its kernels start Python with TRITON_INTERPRET=1."
         )
-    elif not torch.version.hip and (arch := _kernels("launch").architecture(device)) < 80:
+    elif isinstance(arch := launch.architecture(device), int) and arch < 80:
         raise BackendError(
             f"The triton backend needs compute capability 8.0 or later, got {arch / 10}. "
             "Use LFATTN_BACKEND=auto."
         )
 
 
-def _is_interpreted() -> bool:
-    return type(_kernels("forward").forward_kernel).__name__ == "InterpretedFunction"
-
-
-@functools.cache
-def _kernels(name: str) -> Any:
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """The kernels are imported on first use, since they import Triton, which may be broken."""
     try:
-        return importlib.import_module(f"lfattn.kernels.triton.{name}")
+        yield
     except Exception as error:
         raise _broken(error) from error
 

@@ -1,17 +1,21 @@
 """The `tvm` backend: fused kernels on the CPU, and the `diagonal_mm` kernel on CUDA."""
 
 import functools
-import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lfattn.backends import Backend, BandedBackend
 from lfattn.band import Product
 from lfattn.call import Call, Gradients, Result, Upstream
 from lfattn.errors import BackendError, BrokenBackendError
 from lfattn.kernels.tvm import toolchain
+
+
+class _ForDevice(Backend, BandedBackend, Protocol):
+    """This backend on one kind of device."""
 
 
 def prepare(call: Call, backward: bool) -> None:
@@ -23,13 +27,11 @@ def prepare_product(product: Product) -> None:
 
 
 def forward(call: Call) -> Result:
-    result: Result = for_device(call.qkv.query.device.type).forward(call)
-    return result
+    return for_device(call.qkv.query.device.type).forward(call)
 
 
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    gradients: Gradients = for_device(call.qkv.query.device.type).backward(call, upstream)
-    return gradients
+    return for_device(call.qkv.query.device.type).backward(call, upstream)
 
 
 def multiply(product: Product) -> None:
@@ -37,11 +39,18 @@ def multiply(product: Product) -> None:
 
 
 @functools.cache
-def for_device(kind: str) -> Any:
-    return importlib.import_module(f"lfattn.backends.tvm_{kind}")
+def for_device(kind: str) -> _ForDevice:
+    """Imported on first use, since each needs libraries that may be missing."""
+    if kind == "cuda":
+        from lfattn.backends import tvm_cuda
+
+        return tvm_cuda
+    from lfattn.backends import tvm_cpu
+
+    return tvm_cpu
 
 
-def _prepare(like: Tensor, load: Callable[[Any], None]) -> None:
+def _prepare(like: Tensor, load: Callable[[_ForDevice], None]) -> None:
     if not (like.is_cpu or (like.is_cuda and not torch.version.hip)):
         raise BackendError(
             f"The tvm backend runs on CPUs and NVIDIA GPUs, got tensors on {like.device}. "

@@ -1,4 +1,4 @@
-"""On CPUs with matrix units, is `chunks` right through them, and does `auto` pick the faster?"""
+"""On CPUs with matrix units, is `chunks` right through them, and does `auto` keep to `tvm`?"""
 
 import dataclasses
 
@@ -9,16 +9,13 @@ from hypothesis import given, settings
 import lfattn
 from compile_tests.support.strategies import cases
 from compile_tests.support.tools import backends_used, qkv
-from lfattn.backends import calibration, native_half
+from lfattn.backends import native_half
 from lfattn.selftest import Sample, compare
 
 
 @pytest.fixture(autouse=True)
 def _matrix_units(monkeypatch):
     monkeypatch.setattr(native_half, "has_matrix_units", lambda dtype: True)
-    calibration._verdict.cache_clear()
-    yield
-    calibration._verdict.cache_clear()
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -37,22 +34,8 @@ def test_a_nan_is_not_swallowed():
             assert lfattn.sliding_window(*inputs, 4)[0, :, 9].isnan().all()
 
 
-@pytest.mark.parametrize("chunks_seconds, winner", [(0.5, "chunks"), (0.95, "tvm")])
-def test_auto_follows_one_race_for_each_direction(monkeypatch, tmp_path, chunks_seconds, winner):
-    races, real = [], calibration._race
-
-    def race(*arguments):
-        races.append(real(*arguments))
-        return {"tvm": 1.0, "chunks": chunks_seconds}
-
-    monkeypatch.setattr(calibration, "_race", race)
-    monkeypatch.setenv("LFATTN_CACHE_DIR", str(tmp_path))
-    for _ in range(2):
-        calibration._verdict.cache_clear()
-        with backends_used() as used:
-            large = qkv(1, 12, 600, 64, dtype=torch.bfloat16, requires_grad=True)
-            lfattn.sliding_window(*large, 512).sum().backward()
-            lfattn.sliding_window(*qkv(dtype=torch.bfloat16), 512)
-            lfattn.sliding_window(*qkv(1, 12, 600, 64), 512)
-        assert used == [winner, winner, "tvm", "tvm"]
-    assert [set(seconds) for seconds in races] == [{"tvm", "chunks"}] * 2
+def test_auto_keeps_to_tvm():
+    with backends_used() as used:
+        large = qkv(1, 12, 600, 64, dtype=torch.bfloat16, requires_grad=True)
+        lfattn.sliding_window(*large, 512).sum().backward()
+    assert used == ["tvm", "tvm"]

@@ -6,6 +6,7 @@ TVM's thread pool ignores `torch.set_num_threads`, spins against torch's, and ha
 import ctypes
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ def parallel_for() -> Any:
 def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], object]) -> None:
     """Call `work(thread, first, last)` on ranges that cover the tasks. Idle threads take more."""
     size = -(-tasks // max(threads * BATCHES_PER_THREAD, cost // WORK_PER_BATCH))
-    firsts: Iterator[int] = iter(range(0, tasks, size))  # `next` on it is atomic
+    # `popleft` is atomic also on free-threaded Python, where an iterator's `next` is not.
+    firsts = deque([*range(0, tasks, size), *[tasks] * threads])  # and an end for each thread
     finished: list[int] = []
     errors: list[BaseException] = []
 
@@ -38,7 +40,7 @@ def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], obj
     def drain(thread: int) -> Iterator[None]:
         try:
             yield
-            for first in firsts:
+            for first in iter(firsts.popleft, tasks):
                 if errors:
                     break
                 last = min(first + size, tasks)
@@ -50,10 +52,10 @@ def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], obj
             errors.append(error)
         yield
 
-    waiting = [drain(thread) for thread in range(threads)]
+    waiting = deque(drain(thread) for thread in range(threads))
     for each in waiting:
         next(each)
-    resume_one = map(next, waiting).__next__
+    resume_one = map(next, iter(waiting.popleft, None)).__next__
     if threads == 1:
         resume_one()
     else:
