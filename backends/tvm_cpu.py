@@ -50,6 +50,7 @@ def forward(call: Call) -> Result:
     inputs = _inputs(call, tokens, heads, backward=False)
     content = _content(call) or ()
     out, lse = result = call.empty_result()
+    pages.prefer_huge(out)
     if tokens.globals is None:
         launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS, *content), heads)
         return result
@@ -77,8 +78,8 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     inputs = _inputs(call, tokens, kv_heads, backward=True)
     num_splits = batch * -(-length // inputs.split_length)
     partial_bias = lse.new_zeros(num_splits, *inputs.bias.shape) if wants_bias else _NO_ROWS
-    grads = QKV(*map(empty_heads, call.qkv))
-    global_grads = call.global_qkv and QKV(*map(empty_heads, call.global_qkv))
+    grads = QKV(*map(_empty_gradient, call.qkv))
+    global_grads = call.global_qkv and QKV(*map(_empty_gradient, call.global_qkv))
     # The kernel writes all but these.
     for unwritten in global_grads[: 1 if tokens.globals else 3] if global_grads else ():
         unwritten.zero_()
@@ -95,7 +96,7 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     rest = [*(x for _, x in merged), partial_bias]
     content_grads = None
     if content := _content(call):
-        by_query, by_key = (pages.prefer_huge(empty_heads(x)) for x in content[:2])
+        by_query, by_key = map(_empty_gradient, (content.by_query, content.by_key))
         content_grads = by_query, by_key
         outputs = ContentGradients(by_query, by_key, partial(by_query), partial(by_key))
         merged += [(by_query, outputs.partial_by_query), (by_key, outputs.partial_by_key)]
@@ -110,6 +111,10 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
             rows.put(grad, sums.unflatten(0, (batch, -1)).sum(1), add=True)
     grad_bias = partial_bias.sum(0) if wants_bias else None
     return Gradients(grads, global_grads, grad_bias, content_grads)
+
+
+def _empty_gradient(like: Tensor) -> Tensor:
+    return pages.prefer_huge(empty_heads(like))
 
 
 def _kernel(name: str, call: Call) -> library.Kernel:

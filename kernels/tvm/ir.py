@@ -58,6 +58,10 @@ def dtype_of(x: Expr) -> str:
     return str(x.ty.dtype)
 
 
+def element_size(buffer: Buffer) -> int:
+    return int(tvm.DataType(dtype_of(buffer)).bits) // 8
+
+
 def let(value: Expr) -> Expr:
     """Evaluate `value` here, once."""
     return T.Bind(value)
@@ -89,6 +93,18 @@ def loop(start: Expr, stop: Expr | None = None) -> Iterator[Expr]:
     start = let(i64(start))
     with T.serial(let(i64(stop) - start)) as offset:
         yield start + offset
+
+
+def unrolled(start: Expr, stop: Expr, count: int) -> Iterator[list[Expr]]:
+    """For a `for`, whose body is emitted twice: for `count` indices at once, and for the rest."""
+    start, stop = let(i64(start)), let(i64(stop))
+    turns = let(div(stop - start, count))
+    with loop(turns) as turn:
+        first = let(start + turn * count)
+        yield [first + step for step in range(count)]
+    if count > 1:
+        with loop(start + turns * count, stop) as index:
+            yield [index]
 
 
 @contextlib.contextmanager

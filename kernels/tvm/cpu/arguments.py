@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lfattn.kernels.tvm import ir
+from lfattn.kernels.tvm.cpu import bfloat16_pairs
 from lfattn.kernels.tvm.cpu.interface import (
     GLOBAL,
     ORDINARY,
@@ -100,12 +101,14 @@ class Arguments:
         """
         split_length = self.inputs.split_length
         num_splits = let(ir.ceil_div(self.length, split_length))
-        with ir.when(ir.shape(packer.scratch)[0] >= packer.used):
+        defined = bfloat16_pairs.defined if self.variant.bfloat16_dot else contextlib.nullcontext
+        with defined(), ir.when(ir.shape(packer.scratch)[0] >= packer.used):
             with ir.loop(self.first_task, self.last_task) as task:
-                batch_head, index = let(ir.div(task, num_splits)), let(ir.mod(task, num_splits))
-                batch, begin = let(ir.div(batch_head, heads)), let(index * split_length)
+                # Heads come first, since in a model's tensors they share pages.
+                split, head = let(ir.div(task, heads)), let(ir.mod(task, heads))
+                batch = let(ir.div(split, num_splits))
+                begin = let(ir.mod(split, num_splits) * split_length)
                 end = let(T.min(begin + split_length, self.length))
-                head, split = let(ir.mod(batch_head, heads)), let(batch * num_splits + index)
                 yield Task(batch, head, split, begin, end)
         T.Return(packer.used)
 

@@ -18,8 +18,8 @@ import math
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentGradient
-from lfattn.kernels.tvm.cpu.interface import Variant
-from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
+from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, Variant
+from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
 from lfattn.kernels.tvm.cpu.simd import Simd
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, when
@@ -42,21 +42,6 @@ class KeyGradient:
         self.tensor, self.partial, self.stride = tensor, partial, stride
         self.tile_acc = self.packer.allocate(schedule.padded_tile_n * stride)
         self.section_acc = self.packer.allocate(_section_length(schedule) * stride)
-
-    def accumulate(self, j: Expr, p: Array, rows: Array) -> None:
-        """For the register tile at key `j`: += p (keys, tile_m) @ rows (tile_m, head_dim)."""
-        simd, stride = self.simd, self.stride
-        with loop(ir.div(stride, 2 * simd.lanes)) as pair:
-            column = let(pair * 2 * simd.lanes)
-            target = self.tile_acc.at(let(j * stride + column))
-            acc = simd.microkernel(
-                simd.tile_m,
-                lambda r, k: p[(j + r) * simd.tile_m + k],
-                lambda k, v: simd.load(rows, k * stride + column + v * simd.lanes),
-                lambda r, v: simd.load(target, r * stride + v * simd.lanes),
-                vectors=2,
-            )
-            simd.store_tile(target, stride, acc)
 
     def flush_tile(self, section: Task, keys: KeyTile) -> None:
         simd, stride = self.simd, self.stride
@@ -98,10 +83,13 @@ class Backward:
         content_grads = content and a.content_gradients(content)
         self.packer = packer = a.finish(simd)
 
-        self.schedule = schedule = Schedule(a, packer, halo=True)
+        self.schedule = schedule = Schedule(a, packer, halo=True, panel_rows=BACKWARD_PANEL)
         self.scorer = scorer = Scorer(schedule, content)
         rows, dim, dim_v = schedule.panel_rows, schedule.padded_head_dim, schedule.padded_head_dim_v
         self.ds, self.softcap_slope = scorer.new_tile(), scorer.new_tile()
+        # dQ sums over the keys, so it pairs K and dS the other way from S and dK.
+        self.k_for_dq = scorer.products.for_pairs(schedule.k, TILE_N * schedule.k_stride)
+        self.ds_for_dq = scorer.products.for_pairs(self.ds, TILE_N * simd.tile_m)
         self.staging = packer.allocate(simd.tile_m * T.max(dim, dim_v))
         # The products need a panel's Q and dO both as (tile_m, D) and, in `_t`, as (D, tile_m).
         self.q, self.q_t, self.dq_acc = (packer.allocate(rows * dim) for _ in range(3))
@@ -139,6 +127,7 @@ class Backward:
                 self._prologue(task, row)
             with schedule.key_tiles(task, panel) as keys:
                 dropout.hash_keys(task, keys)
+                self._pair_keys(keys)
                 for grad in (self.dk, self.dv):
                     simd.fill(grad.tile_acc, (keys.count + simd.rows) * grad.stride, 0.0)
                 with schedule.tiles(panel, keys) as tile:
@@ -151,15 +140,20 @@ class Backward:
         if self.dcontent:
             self.dcontent.flush_keys(task)
 
+    def _pair_keys(self, keys: KeyTile) -> None:
+        schedule, products = self.schedule, self.scorer.products
+        products.pair_rows(self.k_for_dq, schedule.k, schedule.k_stride, keys.count)
+        products.pair_columns(schedule.k, schedule.k_stride, keys.count)
+        products.pair_columns(schedule.v, schedule.v_stride, keys.count)
+
     def _prologue(self, task: Task, row: Expr) -> None:
         simd, schedule, inputs = self.simd, self.schedule, self.arguments.inputs
         dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
         q, do = self.q.at(row * dim), self.do.at(row * dim_v)
-        schedule.load_rows(q, dim, inputs.query, task, row, inputs.scale)
+        products = self.scorer.products
+        schedule.load_rows(q, dim, inputs.query, task, row, products.query_scale)
         schedule.load_rows(do, dim_v, self.grad_out, task, row)
         schedule.load_rows(self.staging, dim_v, self.out, task, row)
-        self.packer.to_lanes(self.q_t.at(row * dim), q, dim)
-        self.packer.to_lanes(self.do_t.at(row * dim_v), do, dim_v)
         simd.fill(self.dq_acc.at(row * dim), simd.tile_m * dim, 0.0)
         if self.dcontent:
             self.dcontent.clear_rows(row)
@@ -179,13 +173,20 @@ class Backward:
                 with when(ir.shape(self.grad_lse)[0] > 0):
                     self.delta[row + r] -= self.grad_lse[index]
 
+        for rows, transposed, stride in ((q, self.q_t, dim), (do, self.do_t, dim_v)):
+            rows_t = transposed.at(row * stride)
+            self.packer.to_lanes(rows_t, rows, stride)
+            products.pair_rows(rows_t, rows_t, simd.tile_m, stride)
+            products.pair_rows(rows, rows, stride, simd.tile_m)
+
     def _tile_gradients(self, task: Task, panel: Panel, keys: KeyTile, tile: Tile) -> None:
         simd, schedule, scorer, a = self.simd, self.schedule, self.scorer, self.arguments
         p, ds = scorer.scores, self.ds  # which start as S and dP
+        products = scorer.products
         dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
         at, at_v = let(tile.row * dim), let(tile.row * dim_v)
         scorer.score(task, panel, keys, tile, self.q_t.at(at), self.softcap_slope)
-        scorer.gemm_qk(ds, tile, schedule.v, dim_v, a.head_dim_v, self.do_t.at(at_v))
+        products.gemm_qk(ds, tile, schedule.v, schedule.v_stride, a.head_dim_v, self.do_t.at(at_v))
         for drops in (False, True):
             with when(scorer.dropout.enabled if drops else ir.negate(scorer.dropout.enabled)):
                 self._softmax_backward(tile, drops)
@@ -199,30 +200,32 @@ class Backward:
                 simd.store(ds, v * simd.lanes, simd.load(ds, v * simd.lanes) * slope)
 
         with when(panel.owned):
-            scorer.gemm_pv(self.dq_acc.at(at), tile, schedule.k, dim, a.head_dim, ds)
+            products.pair_rows(self.ds_for_dq, ds, simd.tile_m, tile.stop, tile.start)
+            dq = self.dq_acc.at(at)
+            products.gemm_pv(dq, tile, self.k_for_dq, schedule.k_stride, a.head_dim, self.ds_for_dq)
         with when(keys.owned):
-            for grad, left, right in ((self.dk, ds, self.q.at(at)), (self.dv, p, self.do.at(at_v))):
-                # The last register tile runs over into keys that this tile doesn't see.
-                simd.fill(left.at(tile.stop * simd.tile_m), simd.rows * simd.tile_m, 0.0)
-                with scorer.register_tiles(tile) as j:
-                    grad.accumulate(j, left, right)
+            products.pair_columns(ds, simd.tile_m, tile.stop, tile.start, products.score_scale)
+            products.gemm_dk(self.dk.tile_acc, tile, ds, self.q.at(at), dim)
+            products.pair_columns(p, simd.tile_m, tile.stop, tile.start)
+            products.gemm_dk(self.dv.tile_acc, tile, p, self.do.at(at_v), dim_v)
 
     def _softmax_backward(self, tile: Tile, drops: bool) -> None:
         """In place: S becomes P, after dropout, and dP becomes dS = P * (dP - delta)."""
-        simd, scores, starts = self.simd, self.scorer.scores, self.simd.vector_starts()
-        lse = {start: let(simd.load(self.row_lse, tile.row + start)) for start in starts}
-        delta = {start: let(simd.load(self.delta, tile.row + start)) for start in starts}
-        with loop(tile.start, tile.stop) as j:
-            for start in starts:
+        simd, scores = self.simd, self.scorer.scores
+        with loop(tile.vectors) as v:
+            start = let(v * simd.lanes)
+            lse = let(simd.load(self.row_lse, tile.row + start))
+            delta = let(simd.load(self.delta, tile.row + start))
+            with loop(tile.start, tile.stop) as j:
                 at = j * simd.tile_m + start
-                p = p_dropped = let(simd.exp(simd.load(scores, at) - lse[start]))
+                p = p_dropped = let(simd.exp(simd.load(scores, at) - lse))
                 dp = simd.load(self.ds, at)
                 if drops:
                     keep = self.scorer.dropout.keep(tile, j, start)
                     scale = simd.splat(self.arguments.inputs.dropout_scale)
                     factor = let(T.Select(keep, scale, simd.splat(0.0)))
                     p_dropped, dp = p * factor, dp * factor
-                simd.store(self.ds, at, p * (dp - delta[start]))
+                simd.store(self.ds, at, p * (dp - delta))
                 simd.store(scores, at, p_dropped)
 
     def _epilogue(self, task: Task, panel: Panel, row: Expr) -> None:
@@ -230,6 +233,8 @@ class Backward:
         row_scale = Array.local(simd.tile_m)
         for start in simd.vector_starts():
             simd.store(row_scale, start, simd.splat(self.arguments.inputs.scale))
+        with when(ir.negate(panel.is_global)):
+            schedule.prefetch_rows(self.grad_query, task, row)
         self.packer.to_rows(self.staging, dim, self.dq_acc.at(row * dim), row_scale)
         with loop(row, T.min(row + simd.tile_m, panel.count)) as r:
             dq = self.staging.at(let((r - row) * dim))

@@ -29,4 +29,6 @@ def build(variant: Variant, target: dict[str, Any]) -> Any:
     """A TVM module with one function, named after the variant."""
     kernel: Any = {"forward": Forward, "backward": Backward}.get(variant.name, BandedProduct)
     function = ir.function(variant.name, lambda: kernel(variant).emit())
+    if variant.bfloat16_dot:
+        target = target | {"mattr": ["+avx512bf16"]}
     return tvm.tirx.build(function, tvm.target.Target(target), pipeline="lfattn_cpu")

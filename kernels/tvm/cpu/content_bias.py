@@ -12,6 +12,7 @@ from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Task
 from lfattn.kernels.tvm.cpu.interface import GLOBAL, ContentGradients, ContentInputs
 from lfattn.kernels.tvm.cpu.packing import Packer
+from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch
 from lfattn.kernels.tvm.cpu.relative_bias import (
     diagonals,
     first_diagonal,
@@ -20,8 +21,6 @@ from lfattn.kernels.tvm.cpu.relative_bias import (
 )
 from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.ir import Array, Expr, T, i32, i64, let, loop, when
-
-CACHE_LINE = 64  # bytes
 
 
 class ContentBias:
@@ -62,14 +61,14 @@ class ContentBias:
             key = let(T.min(j + ahead, tile.stop - 1))
             position, columns = let(i64(schedule.key_position[key])), self.columns(key)
             for r in sorted({*range(0, simd.tile_m, self._per_line), simd.tile_m - 1}):
-                simd.prefetch(self.inputs.by_key[(*head, position, i64(columns[r]))])
+                prefetch(self.inputs.by_key[(*head, position, i64(columns[r]))])
         # A row moves on by one line in `_per_line` keys, so it is enough to take the rows in turn.
         turns = self._per_line // simd.rows
         count, columns = simd.tile_m // turns, self.columns(j)
         first = let(ir.mod(ir.div(j - tile.start, simd.rows), turns) * count)
         for r in range(count):
             position = i64(schedule.row_position[tile.row + first + r])
-            simd.prefetch(self.inputs.by_query[(*head, position, i64(columns[first + r]))])
+            prefetch(self.inputs.by_query[(*head, position, i64(columns[first + r]))])
 
     def add_to(self, scores: Array, task: Task, tile: Tile) -> None:
         simd, schedule, head = self.simd, self.schedule, (task.batch, task.head)

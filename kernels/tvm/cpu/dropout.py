@@ -28,7 +28,7 @@ class Dropout:
             with loop(keys.count) as j:
                 self._key_bits[j] = _mix(seed + T.Cast("uint32", self.schedule.key_position[j]))
 
-    def keep(self, tile: Tile, j: Expr, start: int) -> Expr:
+    def keep(self, tile: Tile, j: Expr, start: Expr) -> Expr:
         """Which of key `j`'s probabilities survive, for one vector of queries."""
         simd = self.simd
         bits = simd.load(self._row_bits, tile.row + start) ^ simd.splat(self._key_bits[j])

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 PADDING, ORDINARY, GLOBAL = 0, 1, 2  # the kinds of token
 BAND_TILE = 96  # the banded product's tile_m and tile_n: whole register tiles of any shape
+# Rows in a panel. What is packed for them stays in L2 while the keys pass by.
+FORWARD_PANEL, BACKWARD_PANEL = 768, 384
 
 
 class RegisterTile(NamedTuple):
@@ -26,6 +28,7 @@ class Variant(NamedTuple):
     dtype: str
     register_tile: RegisterTile
     content_dtype: str | None = None  # that of a `ContentBias`, if the kernel takes one
+    bfloat16_dot: bool = False  # whether the products use AVX-512's `vdpbf16ps`
 
 
 class Inputs(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lfattn.call import Call
 from lfattn.kernels.tvm.cpu import library, threads
-from lfattn.kernels.tvm.cpu.interface import Inputs
+from lfattn.kernels.tvm.cpu.interface import FORWARD_PANEL, Inputs
 
 # Multiply-adds below which waking a thread costs more than it saves.
 WORK_PER_THREAD = 2**21
@@ -28,7 +28,10 @@ def split_length(call: Call, heads: int, backward: bool, max_splits: int) -> int
     (batch, query_heads, length, head_dim), pattern = call.qkv.query.shape, call.pattern
     num_threads, keys = torch.get_num_threads(), pattern.left + pattern.right + pattern.block
     # The backward repeats some work at each cut between splits, so it has fewer, and wider ones.
-    wanted = 1 if num_threads == 1 else -(-(2 if backward else 8) * num_threads // heads)
+    wanted = 1 if num_threads == 1 else -(-(2 if backward else 4) * num_threads // heads)
+    if not backward:
+        # Down to a panel, shorter tasks cost nothing, and the last keeps no thread waiting long.
+        wanted = max(wanted, min(-(-length // FORWARD_PANEL), -(-32 * num_threads // heads)))
     # A task can't be interrupted, so long ones are cut.
     batches = batch * query_heads * length * keys * head_dim // (heads * threads.WORK_PER_BATCH)
     batches = min(batches, length // (8 * keys)) if backward else batches

@@ -46,6 +46,13 @@ def host() -> str:
     return capability if capability in PROCESSORS else "baseline"
 
 
+@functools.cache
+def has_bfloat16_dot() -> bool:
+    """Only on AMD's CPUs, which alone have SSE4a, is `vdpbf16ps` known to beat two FMAs."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and features.get("sse4a"))
+
+
 def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = None) -> Kernel:
     key = (name, dtype, content_dtype, host())
     if key not in _loaded:
@@ -53,7 +60,11 @@ def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = No
             if key not in _loaded:
                 tile = PROCESSORS[host()].register_tile
                 content = None if content_dtype is None else _name(content_dtype)
-                _loaded[key] = _load(Variant(name, _name(dtype), tile, content), host())
+                fused = name in ("forward", "backward")
+                dot = (
+                    fused and dtype == torch.bfloat16 and host() == "avx512" and has_bfloat16_dot()
+                )
+                _loaded[key] = _load(Variant(name, _name(dtype), tile, content, dot), host())
     return _loaded[key]
 
 
@@ -69,6 +80,7 @@ def _load(variant: Variant, level: str) -> Kernel:
         f"cpu-{variant.name}-{variant.dtype}-{level}",
         [*here.glob("*.py"), here.parent / "ir.py"],
         variant.content_dtype,
+        variant.bfloat16_dot,
         dropout.MULTIPLIERS,
         toolchain.compiler_version(),
         platform.system(),

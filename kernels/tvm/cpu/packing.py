@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from lfattn.kernels.tvm import ir
-from lfattn.kernels.tvm.cpu.simd import Simd
+from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS, Simd
 from lfattn.kernels.tvm.ir import Array, Buffer, Expr, T, let, loop
 
 
@@ -28,7 +28,7 @@ class Packer:
 
     def padded(self, head_dim: Expr) -> Expr:
         """The length of a packed row: whole register tiles, whichever way it is read."""
-        unit = math.lcm(2 * self.simd.lanes, self.simd.rows)
+        unit = math.lcm(2 * self.simd.lanes, NARROW_ROWS)
         return let(ir.ceil_div(head_dim, unit) * unit)
 
     def read(
@@ -105,10 +105,14 @@ class Packer:
 
     def _over(self, columns: Expr, copy: Callable[[Expr, int], None]) -> None:
         lanes = self.simd.lanes
-        whole = let(ir.div(columns, lanes))
-        with loop(whole) as v:
-            copy(v * lanes, lanes)
-        with loop(whole * lanes, columns) as column:
+        # With one vector in a turn, LLVM would call memcpy, which is slow for so few bytes.
+        whole = let(ir.div(columns, 2 * lanes))
+        with loop(whole) as pair:
+            for v in (0, 1):
+                copy((2 * pair + v) * lanes, lanes)
+        with ir.when(columns >= (2 * whole + 1) * lanes):
+            copy(2 * whole * lanes, lanes)
+        with loop(ir.div(columns, lanes) * lanes, columns) as column:
             copy(column, 1)
 
     def widen(self, x: Expr, lanes: int) -> Expr:

@@ -1,6 +1,6 @@
 """The loop nest that forward and backward share.
 
-    for each panel of queries             up to PANEL_TILES * tile_m rows, packed once
+    for each panel of queries             up to `panel_rows` rows, packed once
         for each tile of keys             up to TILE_N keys and values, packed once for the panel
             for each tile_m rows of the panel that see any of those keys
 
@@ -23,9 +23,10 @@ from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.interface import GLOBAL, ORDINARY, PADDING
 from lfattn.kernels.tvm.cpu.packing import Packer
+from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch_row
+from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i32, i64, let, loop, when
 
-PANEL_TILES = 16  # their queries and accumulators stay in L2 while the keys pass by
 TILE_N = 128  # a tile of scores stays in L1
 FAR = 2**30  # beyond any position
 
@@ -49,6 +50,7 @@ class Tile(NamedTuple):
     """`tile_m` rows of a panel against a tile of keys."""
 
     row: Expr  # its first row in the panel
+    vectors: Expr  # 1 if its rows fit in one, as a few global rows do, and else all
     start: Expr  # the half-open range of the keys that any of its rows sees
     stop: Expr
     unmasked_low: Expr  # every row sees the keys from this position to `unmasked_high`
@@ -58,23 +60,29 @@ class Tile(NamedTuple):
 class Schedule:
     """With `halo`, also visits the rows outside the split that see keys inside it."""
 
-    def __init__(self, arguments: Arguments, packer: Packer, halo: bool) -> None:
+    def __init__(self, arguments: Arguments, packer: Packer, halo: bool, panel_rows: int) -> None:
         self.arguments, self.packer, self.halo = arguments, packer, halo
         self.tile_m = packer.simd.tile_m
-        self.panel_rows = PANEL_TILES * self.tile_m
+        self.panel_rows = panel_rows
         # For each row of the panel. It sees the keys from `row_low` to `row_high`.
         self.row_position, self.row_valid, self.row_low, self.row_high = (
             Array.local(self.panel_rows, "int32") for _ in range(4)
         )
-        self._tile_bounds = [Array.local(PANEL_TILES, "int32") for _ in range(4)]
+        self._tile_bounds = [Array.local(panel_rows // self.tile_m, "int32") for _ in range(4)]
         # A key's slot is its place among the tile's candidates, of which some were left out.
         self.key_position, self.key_slot = (Array.local(TILE_N, "int32") for _ in range(2))
         # A register tile may run over the last key. What it computes there is never used.
-        self.padded_tile_n = TILE_N + packer.simd.rows
+        self.padded_tile_n = TILE_N + NARROW_ROWS
         self.padded_head_dim = packer.padded(arguments.head_dim)
         self.padded_head_dim_v = packer.padded(arguments.head_dim_v)
-        self.k = packer.allocate(self.padded_tile_n * self.padded_head_dim)
-        self.v = packer.allocate(self.padded_tile_n * self.padded_head_dim_v)
+        # An odd number of cache lines, so that a column doesn't crowd into a few cache sets.
+        per_line = CACHE_LINE // 4
+        self.k_stride, self.v_stride = (
+            let((ir.ceil_div(dim, per_line) | 1) * per_line)
+            for dim in (self.padded_head_dim, self.padded_head_dim_v)
+        )
+        self.k = packer.allocate(self.padded_tile_n * self.k_stride)
+        self.v = packer.allocate(self.padded_tile_n * self.v_stride)
 
     @contextlib.contextmanager
     def panels(self, task: Task) -> Iterator[Panel]:
@@ -107,8 +115,8 @@ class Schedule:
                 )
                 panel = Panel(first, count, dilation, is_global, owned)
                 self._gather_rows(task, panel)
-                yield panel
                 cursor.value = first + count * dilation
+                yield panel
 
     @contextlib.contextmanager
     def query_tiles(self, panel: Panel) -> Iterator[Expr]:
@@ -140,25 +148,28 @@ class Schedule:
                         task, first, end.value, dilation, is_global, TILE_N
                     )
                     count = self._gather_keys(task, panel, first, slots, dilation, is_global)
+                    cursor.value = first + slots * dilation
                     with when(count > 0):
                         yield KeyTile(first, count, is_global, owned)
-                    cursor.value = first + slots * dilation
 
     @contextlib.contextmanager
     def tiles(self, panel: Panel, keys: KeyTile) -> Iterator[Tile]:
         """Loop over the panel's tiles that see any of the keys."""
-        position = self.key_position
+        position, simd = self.key_position, self.packer.simd
         with loop(ir.ceil_div(panel.count, self.tile_m)) as index:
             low, high, *unmasked = (let(bound[index]) for bound in self._tile_bounds)
             with when(ir.all_of(low <= position[keys.count - 1], high >= position[0])):
-                start, stop = Variable(i64(0)), Variable(keys.count)
-                with ir.repeat(position[start.value] < low):
-                    start.value += 1
-                with ir.repeat(position[stop.value - 1] > high):
-                    stop.value -= 1
-                with when(start.value < stop.value):
+                start, stop = (self.keys_before(keys, x) for x in (low, high + 1))
+                with when(start < stop):
                     row = let(index * self.tile_m)
-                    yield Tile(row, let(start.value), let(stop.value), *unmasked)
+                    if self.arguments.variant.bfloat16_dot:  # which takes keys in pairs
+                        start = let(start - ir.mod(start, 2))
+                    vectors = T.Select(panel.count - row > simd.lanes, i64(simd.vectors), i64(1))
+                    yield Tile(row, let(vectors), start, stop, *unmasked)
+
+    def prefetch_rows(self, tensor: ir.Buffer, task: Task, row: Expr) -> None:
+        with loop(row, row + self.tile_m) as r:
+            prefetch_row(tensor, (task.batch, task.head, let(i64(self.row_position[r]))))
 
     def load_rows(
         self,
@@ -170,6 +181,7 @@ class Schedule:
         scale: Expr = None,
     ) -> None:
         """Pack `tile_m` rows of `tensor`, with zeros for those that take no part."""
+        self.prefetch_rows(tensor, task, row)
         with loop(self.tile_m) as r:
             target = rows.at(r * stride)
             with when(self.row_valid[row + r] != 0):
@@ -190,6 +202,17 @@ class Schedule:
             end = T.Select(is_global, end, T.min(end, edge))
             owned = let(ir.any_of(is_global, ir.all_of(task.begin <= first, first < task.end)))
         return let(T.min(ir.ceil_div(end - first, dilation), most)), owned
+
+    def keys_before(self, keys: KeyTile, position: Expr) -> Expr:
+        """How many of them lie before a position, by bisection."""
+        found = Variable(i64(0))
+        for bit in reversed(range(TILE_N.bit_length())):
+            more = let(T.min(found.value + 2**bit, keys.count))
+            found.value = T.Select(self.key_position[more - 1] < position, more, found.value)
+        return let(found.value)
+
+    def _kv_head(self, task: Task) -> Expr:
+        return let(ir.div(task.head, ir.div(self.arguments.heads, self.arguments.kv_heads)))
 
     def _position(self, task: Task, index: Expr, is_global: Expr) -> Expr:
         table = self.arguments.inputs.global_positions
@@ -247,14 +270,16 @@ class Schedule:
                 self.key_slot[found.value] = i32(slot)
                 found.value += 1
         count = let(found.value)
-        kv_head = let(ir.div(task.head, ir.div(arguments.heads, arguments.kv_heads)))
-        for tensor, rows, stride in (
-            (inputs.key, self.k, self.padded_head_dim),
-            (inputs.value, self.v, self.padded_head_dim_v),
+        kv_head = self._kv_head(task)
+        for tensor, rows, stride, dim in (
+            (inputs.key, self.k, self.k_stride, self.padded_head_dim),
+            (inputs.value, self.v, self.v_stride, self.padded_head_dim_v),
         ):
             with loop(count) as j:
+                prefetch_row(tensor, (task.batch, kv_head, let(i64(self.key_position[j]))))
+            with loop(count) as j:
                 index = (task.batch, kv_head, let(i64(self.key_position[j])))
-                self.packer.read(rows.at(j * stride), stride, tensor, index)
+                self.packer.read(rows.at(j * stride), dim, tensor, index)
             # Stale bits here could be denormal, which some CPUs multiply very slowly.
-            self.packer.simd.fill(rows.at(count * stride), self.packer.simd.rows * stride, 0.0)
+            self.packer.simd.fill(rows.at(count * stride), NARROW_ROWS * stride, 0.0)
         return count

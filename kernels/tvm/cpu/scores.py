@@ -1,21 +1,18 @@
-"""One tile of scores: its two products, and S = mask(softcap(QK) + bias).
+"""One tile of scores: S = mask(softcap(QK) + bias).
 
 A tile is stored as (keys, tile_m). With queries in the lanes, softmax needs no horizontal sum.
 """
 
-import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator
 
-from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentBias
 from lfattn.kernels.tvm.cpu.dropout import Dropout
 from lfattn.kernels.tvm.cpu.interface import ContentInputs
+from lfattn.kernels.tvm.cpu.products import Products
 from lfattn.kernels.tvm.cpu.relative_bias import RelativeBias
 from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
-from lfattn.kernels.tvm.ir import Array, Expr, T, let, loop, when
+from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, let, loop, when
 
 
 class Scorer:
@@ -23,73 +20,13 @@ class Scorer:
         self.schedule, self.simd = schedule, schedule.packer.simd
         self.softcap = schedule.arguments.inputs.softcap
         self.has_softcap = self.softcap > 0
+        self.products = Products(schedule)
         self.scores = self.new_tile()
         self.bias, self.dropout = RelativeBias(schedule), Dropout(schedule)
         self.content = content and ContentBias(schedule, content)
 
     def new_tile(self) -> Array:
         return self.schedule.packer.allocate(self.schedule.padded_tile_n * self.simd.tile_m)
-
-    @contextlib.contextmanager
-    def register_tiles(self, tile: Tile) -> Iterator[Expr]:
-        """Loop over the first key of each register tile."""
-        with loop(ir.ceil_div(tile.stop - tile.start, self.simd.rows)) as group:
-            yield let(tile.start + group * self.simd.rows)
-
-    def gemm_qk(
-        self,
-        result: Array,
-        tile: Tile,
-        keys: Array,
-        stride: Expr,
-        head_dim: Expr,
-        q_t: Array,
-        prefetch: Callable[[Expr], None] | None = None,
-    ) -> None:
-        """result (keys, tile_m) = keys (keys, head_dim) @ q_t (head_dim, tile_m). S, and dP.
-
-        `prefetch` is emitted before each register tile, whose arithmetic hides the wait.
-        """
-        simd = self.simd
-        with self.register_tiles(tile) as j:
-            if prefetch:
-                prefetch(j)
-            acc = simd.microkernel(
-                head_dim,
-                lambda r, k: keys[(j + r) * stride + k],
-                lambda k, v: simd.load(q_t, k * simd.tile_m + v * simd.lanes),
-                lambda r, v: simd.splat(0.0),
-            )
-            simd.store_tile(result.at(j * simd.tile_m), simd.tile_m, acc)
-
-    def gemm_pv(
-        self,
-        acc: Array,
-        tile: Tile,
-        values: Array,
-        stride: Expr,
-        head_dim: Expr,
-        p: Array,
-        rescale: list[Expr] | None = None,
-    ) -> None:
-        """acc (head_dim, tile_m) = rescale * acc + values.T @ p (keys, tile_m). O, and dQ."""
-        simd = self.simd
-        values, p = values.at(let(tile.start * stride)), p.at(let(tile.start * simd.tile_m))
-        with loop(ir.ceil_div(head_dim, simd.rows)) as group:
-            column = let(group * simd.rows)
-            target = acc.at(column * simd.tile_m)
-
-            def old(r: int, v: int) -> Expr:
-                value = simd.load(target, r * simd.tile_m + v * simd.lanes)
-                return value if rescale is None else value * rescale[v]
-
-            new = simd.microkernel(
-                tile.stop - tile.start,
-                lambda r, k: values[k * stride + column + r],
-                lambda k, v: simd.load(p, k * simd.tile_m + v * simd.lanes),
-                old,
-            )
-            simd.store_tile(target, simd.tile_m, new)
 
     def score(
         self,
@@ -106,15 +43,15 @@ class Scorer:
         if self.content:
             self.content.find_columns(panel, keys, tile)
             prefetch = functools.partial(self.content.prefetch, task, tile)
-        dim = schedule.padded_head_dim
-        self.gemm_qk(self.scores, tile, schedule.k, dim, head_dim, q_t, prefetch)
+        stride, scale = schedule.k_stride, self.products.score_scale
+        self.products.gemm_qk(self.scores, tile, schedule.k, stride, head_dim, q_t, scale, prefetch)
         with when(self.has_softcap):
             self._apply_softcap(tile, softcap_slope)
         with when(schedule.arguments.has_bias):
             self.bias.add_to(self.scores, task, panel, keys, tile)
         if self.content:
             self.content.add_to(self.scores, task, tile)
-        self._apply_mask(tile)
+        self._apply_mask(keys, tile)
 
     def _apply_softcap(self, tile: Tile, slope: Array | None) -> None:
         simd = self.simd
@@ -126,20 +63,30 @@ class Scorer:
             if slope is not None:
                 simd.store(slope, at, simd.splat(1.0) - tanh * tanh)
 
-    def _apply_mask(self, tile: Tile) -> None:
-        simd, schedule, position = self.simd, self.schedule, self.schedule.key_position
+    def _apply_mask(self, keys: KeyTile, tile: Tile) -> None:
+        schedule, position = self.schedule, self.schedule.key_position
+        first = Variable(tile.start)
+        with when(position[tile.start] < tile.unmasked_low):
+            first.value = T.min(schedule.keys_before(keys, tile.unmasked_low), tile.stop)
+            self._mask_keys(tile, tile.start, first.value)
+        with when(position[tile.stop - 1] > tile.unmasked_high):
+            beyond = schedule.keys_before(keys, tile.unmasked_high + 1)
+            self._mask_keys(tile, T.max(beyond, first.value), tile.stop)
 
-        def needs_mask(first: Expr, last: Expr) -> Expr:
-            return ir.any_of(
-                position[first] < tile.unmasked_low, position[last] > tile.unmasked_high
-            )
-
-        with when(needs_mask(tile.start, tile.stop - 1)), loop(tile.start, tile.stop) as j:
-            with when(needs_mask(j, j)):
-                key = let(simd.splat(position[j]))
-                for start in simd.vector_starts():
-                    at, row = j * simd.tile_m + start, tile.row + start
-                    low, high = simd.load(schedule.row_low, row), simd.load(schedule.row_high, row)
-                    score = let(simd.load(self.scores, at))
-                    masked = T.Select(T.And(low <= key, key <= high), score, simd.splat(-math.inf))
-                    simd.store(self.scores, at, masked)
+    def _mask_keys(self, tile: Tile, start: Expr, stop: Expr) -> None:
+        simd, schedule = self.simd, self.schedule
+        sign, infinity = simd.splat(T.int32(-(2**31))), simd.splat(T.int32(0x7F800000))
+        ranges = {
+            x: [let(simd.load(end, tile.row + x)) for end in (schedule.row_low, schedule.row_high)]
+            for x in simd.vector_starts()
+        }
+        with loop(start, stop) as j:
+            key = let(simd.splat(schedule.key_position[j]))
+            for vector, (low, high) in ranges.items():
+                # The limit is -inf outside the range. Inside it is inf, which a NaN becomes and
+                # `exp` turns back. A plain select would be a masked store, slow on AMD's CPUs.
+                bits = ((key - low) | (high - key)) & sign | infinity
+                limit = let(T.reinterpret(simd.typed("float32"), bits))
+                at = j * simd.tile_m + vector
+                score = let(simd.load(self.scores, at))
+                simd.store(self.scores, at, T.Select(score < limit, score, limit))

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from lfattn.kernels.tvm.cpu.interface import RegisterTile
-from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop
+from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, unrolled
 
 Grid = Callable[[Expr, Expr], Expr]
+NARROW_ROWS = 8  # of a register tile that is one vector wide; no register tile has more
+# Fitted to 2**x from -0.5 to 0.5 for the least relative error, which is 9.2e-8.
+_EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
 
 
 class Simd:
@@ -22,11 +25,6 @@ class Simd:
 
     def vector(self, scalars: Sequence[Expr]) -> Expr:
         return T.Shuffle(list(scalars), list(range(self.lanes)))
-
-    def prefetch(self, element: Expr) -> None:
-        """Ask for its cache line, to read, in L2: L1 is too small to keep it until then."""
-        options = (T.int32(x) for x in (0, 2, 1))
-        T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(element), *options))
 
     def ramp(self, start: Expr) -> Expr:
         """The indices of one vector."""
@@ -50,20 +48,29 @@ class Simd:
         return T.call_llvm_pure_intrin(self.typed("float32"), "llvm.fmuladd", a, b, c)
 
     def microkernel(
-        self, depth: Expr, scalar: Grid, vector: Grid, initial: Grid, vectors: int | None = None
+        self,
+        depth: Expr,
+        scalar: Grid,
+        vector: Grid,
+        initial: Grid,
+        vectors: int | None = None,
+        rows: int | None = None,
+        unroll: int = 1,
+        multiply_add: Callable[[Expr, Expr, Expr], Expr] | None = None,
     ) -> list[list[Expr]]:
         """result[r][v] = initial(r, v) + the sum over k of scalar(r, k) * vector(k, v).
 
         One operand is only ever broadcast, so it needs no particular layout.
         """
-        columns = range(vectors or self.vectors)
-        acc = [[Variable(initial(r, v)) for v in columns] for r in range(self.rows)]
-        with loop(depth) as k:
-            loaded = [let(vector(k, v)) for v in columns]
-            for r, row in enumerate(acc):
-                factor = let(self.splat(scalar(r, k)))
-                for register, operand in zip(row, loaded, strict=True):
-                    register.value = self.fma(factor, operand, register.value)
+        columns, multiply_add = range(vectors or self.vectors), multiply_add or self.fma
+        acc = [[Variable(initial(r, v)) for v in columns] for r in range(rows or self.rows)]
+        for steps in unrolled(0, depth, unroll):
+            for k in steps:
+                loaded = [let(vector(k, v)) for v in columns]
+                for r, row in enumerate(acc):
+                    factor = let(self.splat(scalar(r, k)))
+                    for register, operand in zip(row, loaded, strict=True):
+                        register.value = multiply_add(factor, operand, register.value)
         return [[register.value for register in row] for row in acc]
 
     def store_tile(self, target: Array, stride: Expr, acc: list[list[Expr]]) -> None:
@@ -95,8 +102,7 @@ class Simd:
         rounded = let(self.fma(x, log2e, magic))
         fraction = let(self.fma(x, log2e, magic - rounded))
         exponent = T.reinterpret(self.typed("int32"), rounded) << self.splat(T.int32(23))
-        series = [math.log(2) ** n / math.factorial(n) for n in range(7)]
-        return self.polynomial(fraction, series) * T.reinterpret(self.typed("float32"), exponent)
+        return self.polynomial(fraction, _EXP2) * T.reinterpret(self.typed("float32"), exponent)
 
     def tanh(self, x: Expr) -> Expr:
         x, one = let(x), self.splat(1.0)

@@ -15,7 +15,6 @@ import torch
 
 _Callback = ctypes.CFUNCTYPE(None)  # torch passes it a range, which it has no use for
 # Each batch of tasks takes the GIL once, which is where Ctrl-C is noticed.
-BATCHES_PER_THREAD = 16
 WORK_PER_BATCH = 2**32  # multiply-adds; under a second's worth
 
 
@@ -27,11 +26,19 @@ def parallel_for() -> Any:
     return function
 
 
+def _batches(tasks: int, threads: int, cost: int) -> Iterator[range]:
+    """They shrink towards the end, so that the threads finish together."""
+    first, most = 0, -(-tasks // max(cost // WORK_PER_BATCH, 1))
+    while first < tasks:
+        size = min(-(-(tasks - first) // (4 * threads - 3)), most)
+        yield range(first, first + size)
+        first += size
+
+
 def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], object]) -> None:
     """Call `work(thread, first, last)` on ranges that cover the tasks. Idle threads take more."""
-    size = -(-tasks // max(threads * BATCHES_PER_THREAD, cost // WORK_PER_BATCH))
     # `popleft` is atomic also on free-threaded Python, where an iterator's `next` is not.
-    firsts = deque([*range(0, tasks, size), *[tasks] * threads])  # and an end for each thread
+    batches = deque([*_batches(tasks, threads, cost), *[None] * threads])  # an end for each thread
     finished: list[int] = []
     errors: list[BaseException] = []
 
@@ -40,12 +47,9 @@ def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], obj
     def drain(thread: int) -> Iterator[None]:
         try:
             yield
-            for first in iter(firsts.popleft, tasks):
-                if errors:
-                    break
-                last = min(first + size, tasks)
-                work(thread, first, last)
-                finished.append(last - first)
+            while (batch := batches.popleft()) and not errors:
+                work(thread, batch.start, batch.stop)
+                finished.append(len(batch))
         except GeneratorExit:  # torch had fewer threads to give
             return
         except BaseException as error:
