@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import BLOCKED_SDPA, DENSE_SDPA, FLEX, LONGFORMER, ours
-from benchmarks.race import PASSES, entries, race
+from benchmarks.race import PASSES, entries, only, timings
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
@@ -19,22 +19,28 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     field = entries(
         base, [ours("auto"), ours("chunks"), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA]
     )
-    seconds = race(field, rounds, {"torch.mm": lambda: [square @ square]})
-    rate = 2 * side**3 / seconds["forward"].pop("torch.mm")
-    return {"workload": dataclasses.asdict(base), "mm_flops_per_second": rate, "seconds": seconds}
+    found = timings(field, rounds, {"torch.mm": lambda: [square @ square]})
+    return {
+        "workload": dataclasses.asdict(base),
+        "mm_flops_per_second": 2 * side**3 / found["forward"].pop("torch.mm").best,
+        "seconds": only("best", found),
+        "median_seconds": only("median", found),
+        "turns": only("turns", found),
+    }
 
 
 def report(results: dict[str, Any]) -> str:
     seconds, flops = results["seconds"], Workload(**results["workload"]).flops
     lead = {which: seconds[which]["lfattn auto"] for which in PASSES}
-    rows = [["", "forward", "ratio", "forward + backward", "ratio"]]
+    rows = [["", "forward", "spread", "ratio", "forward + backward", "spread", "ratio"]]
     for name in sorted(seconds["forward"], key=seconds["forward"].get):
         rows.append([name])
         for which in PASSES:
-            time = seconds[which].get(name)
-            rows[-1] += (
-                [f"{1e3 * time:.4g} ms", f"{time / lead[which]:.1f}x"] if time else ["can't", ""]
-            )
+            if time := seconds[which].get(name):
+                spread = results["median_seconds"][which][name] / time - 1
+                rows[-1] += [f"{1e3 * time:.4g} ms", f"+{spread:.0%}", f"{time / lead[which]:.2f}x"]
+            else:
+                rows[-1] += ["can't", "", ""]
     rate = results["mm_flops_per_second"]
     shares = [f"{FORWARDS[which] * flops / lead[which] / rate:.0%}" for which in PASSES]
     return (

@@ -1,9 +1,10 @@
 """Times contenders in turn, round after round, once each has shown that it is right."""
 
-import math
 import random
+import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from lfattn.selftest import TOLERANCE
 PASSES = ("forward", "training")  # training is forward and backward
 CANNOT = (NotImplementedError, lfattn.BackendError, torch.OutOfMemoryError)
 Step = Callable[[], Sequence[Tensor]]
+# A shared CPU is only undisturbed now and then, so a quick step gets several turns in a round.
+SECONDS_PER_ROUND, MOST_TURNS = 0.5, 8
 
 
 class Entry(NamedTuple):
@@ -35,6 +38,14 @@ class Runner(NamedTuple):
     name: str
     backend: str
     step: Step
+
+
+class Timing(NamedTuple):
+    """Of the turns that one step had, in seconds."""
+
+    best: float
+    median: float
+    turns: int
 
 
 def entries(workload: Workload, contenders: Sequence[Contender]) -> list[Entry]:
@@ -67,13 +78,28 @@ def race(
     field: Sequence[Entry], rounds: int, extras: dict[str, Step] | None = None
 ) -> dict[str, dict[str, float]]:
     """The best seconds by pass and name."""
+    return only("best", timings(field, rounds, extras))
+
+
+def only(statistic: str, found: dict[str, dict[str, Timing]]) -> dict[str, dict[str, float]]:
+    return {
+        which: {name: getattr(x, statistic) for name, x in found[which].items()} for which in found
+    }
+
+
+def timings(
+    field: Sequence[Entry], rounds: int, extras: dict[str, Step] | None = None
+) -> dict[str, dict[str, Timing]]:
+    """By pass and name; of several variants, the one with the best time."""
     runners = [Runner("forward", name, "auto", step) for name, step in (extras or {}).items()]
     runners += checked(field)
-    best: dict[str, dict[str, float]] = {which: {} for which in PASSES}
-    times = best_times(runners, field[0].workload.device, rounds)
-    for (which, name, *_), seconds in zip(runners, times, strict=True):
-        best[which][name] = min(best[which].get(name, seconds), seconds)
-    return best
+    found: dict[str, dict[str, Timing]] = {which: {} for which in PASSES}
+    times = _all_times(runners, field[0].workload.device, rounds)
+    for runner, seconds in zip(runners, times, strict=True):
+        timing = Timing(min(seconds), statistics.median(seconds), len(seconds))
+        named = found[runner.which]
+        named[runner.name] = min(named.get(runner.name, timing), timing)
+    return found
 
 
 def checked(field: Sequence[Entry]) -> list[Runner]:
@@ -100,14 +126,36 @@ def checked(field: Sequence[Entry]) -> list[Runner]:
 
 
 def best_times(runners: Sequence[Runner], device: str, rounds: int) -> list[float]:
-    best = [math.inf] * len(runners)
+    return [min(seconds) for seconds in _all_times(runners, device, rounds)]
+
+
+def _all_times(runners: Sequence[Runner], device: str, rounds: int) -> list[list[float]]:
+    times: list[list[float]] = [[] for _ in runners]
+
+    def take(turns: list[int], order: random.Random) -> None:
+        # A step inherits the caches and the heap of the one before, so the order changes.
+        for at in order.sample(turns, len(turns)):
+            with lfattn.use_backend(runners[at].backend):
+                times[at].append(seconds_of(runners[at].step, device))
+
     for index in range(rounds):
         progress(f"  timing, round {index + 1} of {rounds}")
-        # A step inherits the caches and the heap of the one before, so the order changes.
-        for at in random.Random(index).sample(range(len(runners)), len(runners)):
-            with lfattn.use_backend(runners[at].backend):
-                best[at] = min(best[at], seconds_of(runners[at].step, device))
-    return best
+        order = random.Random(index)
+        take(list(range(len(runners))), order)
+        if device == "cpu":
+            take(_further_turns(runners, [min(seconds) for seconds in times]), order)
+    return times
+
+
+def _further_turns(runners: Sequence[Runner], best: Sequence[float]) -> list[int]:
+    """Indices of runners. Of a peer's variants, the fastest so far gets them."""
+    variants = defaultdict(list)
+    for at, runner in enumerate(runners):
+        variants[runner.which, runner.name].append(at)
+    fastest = [min(group, key=best.__getitem__) for group in variants.values()]
+    return [
+        at for at in fastest for _ in range(1, min(round(SECONDS_PER_ROUND / best[at]), MOST_TURNS))
+    ]
 
 
 def _declined(error: Exception) -> bool:

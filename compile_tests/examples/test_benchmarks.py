@@ -37,6 +37,18 @@ def test_what_is_wrong_is_not_timed():
         race.race(race.entries(TINY, [contenders.PLAIN_SDPA._replace(name="lfattn wrong")]), 1)
 
 
+def test_quick_steps_get_more_turns_and_only_a_peers_fastest_variant(monkeypatch):
+    monkeypatch.setattr(race, "seconds_of", lambda step, device: step())
+    steps = [("quick", 0.01), ("peer", 0.2), ("peer", 0.125), ("slow", 3.0)]
+    runners = [race.Runner("forward", name, "auto", lambda x=x: x) for name, x in steps]
+    monkeypatch.setattr(race, "checked", lambda field: runners)
+    assert race.timings(race.entries(TINY, [contenders.PLAIN_SDPA]), 2)["forward"] == {
+        "quick": (0.01, 0.01, 16),
+        "peer": (0.125, 0.125, 8),
+        "slow": (3.0, 3.0, 2),
+    }
+
+
 def test_the_cpu_kernels_scratch_is_less_than_a_query():
     torch.set_num_threads(2)
     peaks = memory.peak_memory(race.entries(Workload(), [contenders.ours("tvm")]))

@@ -51,6 +51,44 @@ def test_every_instruction_set_gets_vector_code(level, triple, instruction):
     assert len(re.findall(instruction, module.inspect_source("asm"))) >= tile.rows * tile.vectors
 
 
+def test_bfloat16_pairs_compile_to_dot_products():
+    target, tile = library.PROCESSORS["avx512"]
+    builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
+    variant = Variant("forward", "bfloat16", tile, bfloat16_dot=True)
+    module = builder.build(variant, dict(target, mtriple="x86_64-linux-gnu"))
+    assert module.inspect_source("asm").count("vdpbf16ps") >= tile.rows * tile.vectors
+
+
+@pytest.mark.parametrize("dot", {False, library.has_bfloat16_dot()})
+def test_bfloat16_is_right_and_repeats_with_and_without_dot_products(monkeypatch, dot):
+    monkeypatch.setattr(library, "has_bfloat16_dot", lambda: dot)
+    monkeypatch.setattr(library, "_loaded", {})
+    torch.set_num_threads(3)
+    odd = {"length": 801, "size": 21, "value_size": 41, "window": (151, 98)}
+    sample = Sample(dataclasses.replace(EVERYTHING, dtype=torch.bfloat16, **odd))
+    first, second = sample.run("tvm"), sample.run("tvm")
+    compare(sample, first)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_padding_has_no_gradient_beside_a_real_nan():
+    query, key, value = qkv(length=40)
+    query[:, :, 28] = math.nan
+    leaves = [x.requires_grad_() for x in (key, value)]
+    real = (torch.arange(40) < 29).expand(len(query), -1)
+    out = lfattn.sliding_window(query, *leaves, 8, attention_mask=real)
+    for grad in torch.autograd.grad(out.sum(), leaves):
+        assert grad[:, :, 28].isnan().all()
+        assert not grad[:, :, 29:].any()
+
+
+def test_a_row_whose_every_score_is_the_least_float():
+    query, key, value = qkv()
+    bias = torch.full((query.shape[1], 1), torch.finfo(torch.float32).min)
+    out = lfattn.sliding_window(query, key, value, (0, 0), bias=bias)
+    torch.testing.assert_close(out, value)
+
+
 @pytest.mark.parametrize("count", [1, 3, 8])
 @pytest.mark.parametrize("content_columns", [None, 7])
 def test_any_thread_count(count, content_columns):
@@ -118,6 +156,14 @@ def test_views_that_torch_resolves_lazily():
     torch.testing.assert_close(
         found, lfattn.sliding_window(query, expanded.contiguous(), -value, 4)
     )
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("cost", [0, 2**26, 2**40])
+def test_each_task_runs_once(count, cost):
+    done = []
+    threads.run(101, count, cost, lambda thread, first, last: done.extend(range(first, last)))
+    assert sorted(done) == list(range(101))
 
 
 def test_an_error_on_a_worker_thread_is_raised():

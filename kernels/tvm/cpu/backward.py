@@ -13,12 +13,14 @@ Arguments after `Inputs`, with S = B * splits:
     partial_bias (S, H, 2R + 1)          added to, unless empty
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentGradient
-from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, Variant
+from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, PADDING, Variant
 from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
 from lfattn.kernels.tvm.cpu.simd import Simd
@@ -33,7 +35,7 @@ def _section_length(schedule: Schedule) -> Expr:
 
 
 class KeyGradient:
-    """dK or dV: accumulated for a tile of keys, then for a section."""
+    """dK or dV, summed for a section. Keys with gaps between them are first summed for a tile."""
 
     def __init__(
         self, schedule: Schedule, tensor: ir.Buffer, partial: ir.Buffer, stride: Expr
@@ -41,9 +43,27 @@ class KeyGradient:
         self.schedule, self.packer, self.simd = schedule, schedule.packer, schedule.packer.simd
         self.tensor, self.partial, self.stride = tensor, partial, stride
         self.tile_acc = self.packer.allocate(schedule.padded_tile_n * stride)
-        self.section_acc = self.packer.allocate(_section_length(schedule) * stride)
+        self.section_acc = self.packer.allocate(
+            (_section_length(schedule) + self.simd.rows) * stride
+        )
 
-    def flush_tile(self, section: Task, keys: KeyTile) -> None:
+    @contextlib.contextmanager
+    def for_tile(self, section: Task, keys: KeyTile) -> Iterator[Array]:
+        """Gives the rows that the products are to add to, one for each of the keys."""
+        position, stride = self.schedule.key_position, self.stride
+        gapless = i64(position[keys.count - 1] - position[0]) == keys.count - 1
+        in_place = let(ir.all_of(gapless, ir.negate(keys.is_global)))
+        via_tile = let(ir.all_of(keys.owned, ir.negate(in_place)))
+        with when(via_tile):
+            self.simd.fill(self.tile_acc, (keys.count + self.simd.rows) * stride, 0.0)
+        in_section = self.section_acc.at((i64(position[0]) - section.begin) * stride)
+        yield Array(
+            self.packer.scratch, let(T.Select(in_place, in_section.offset, self.tile_acc.offset))
+        )
+        with when(via_tile):
+            self._flush_tile(section, keys)
+
+    def _flush_tile(self, section: Task, keys: KeyTile) -> None:
         simd, stride = self.simd, self.stride
         with loop(keys.count) as j:
             row = self.tile_acc.at(let(j * stride))
@@ -60,6 +80,9 @@ class KeyGradient:
     def flush_section(self, section: Task) -> None:
         with loop(section.begin, section.end) as token:
             row = self.section_acc.at(let((token - section.begin) * self.stride))
+            # A register tile that ran over onto padding added zeros, or a real query's NaN.
+            with when(self.schedule.arguments.token_kind(section.batch, token) == PADDING):
+                self.simd.fill(row, self.stride, 0.0)
             self.packer.write(self.tensor, (section.batch, section.head, token), row)
 
 
@@ -118,7 +141,7 @@ class Backward:
                     grad.flush_section(section)
 
     def _query_head(self, task: Task, section: Task) -> None:
-        simd, schedule, dropout = self.simd, self.schedule, self.scorer.dropout
+        schedule, dropout = self.schedule, self.scorer.dropout
         if self.dcontent:
             self.dcontent.clear_keys(task)
         with schedule.panels(task) as panel:
@@ -128,13 +151,9 @@ class Backward:
             with schedule.key_tiles(task, panel) as keys:
                 dropout.hash_keys(task, keys)
                 self._pair_keys(keys)
-                for grad in (self.dk, self.dv):
-                    simd.fill(grad.tile_acc, (keys.count + simd.rows) * grad.stride, 0.0)
-                with schedule.tiles(panel, keys) as tile:
-                    self._tile_gradients(task, panel, keys, tile)
-                with when(keys.owned):
-                    for grad in (self.dk, self.dv):
-                        grad.flush_tile(section, keys)
+                with self.dk.for_tile(section, keys) as dk, self.dv.for_tile(section, keys) as dv:
+                    with schedule.tiles(panel, keys) as tile:
+                        self._tile_gradients(task, panel, keys, tile, dk, dv)
             with when(panel.owned), schedule.query_tiles(panel) as row:
                 self._epilogue(task, panel, row)
         if self.dcontent:
@@ -179,7 +198,9 @@ class Backward:
             products.pair_rows(rows_t, rows_t, simd.tile_m, stride)
             products.pair_rows(rows, rows, stride, simd.tile_m)
 
-    def _tile_gradients(self, task: Task, panel: Panel, keys: KeyTile, tile: Tile) -> None:
+    def _tile_gradients(
+        self, task: Task, panel: Panel, keys: KeyTile, tile: Tile, dk: Array, dv: Array
+    ) -> None:
         simd, schedule, scorer, a = self.simd, self.schedule, self.scorer, self.arguments
         p, ds = scorer.scores, self.ds  # which start as S and dP
         products = scorer.products
@@ -205,9 +226,9 @@ class Backward:
             products.gemm_pv(dq, tile, self.k_for_dq, schedule.k_stride, a.head_dim, self.ds_for_dq)
         with when(keys.owned):
             products.pair_columns(ds, simd.tile_m, tile.stop, tile.start, products.score_scale)
-            products.gemm_dk(self.dk.tile_acc, tile, ds, self.q.at(at), dim)
+            products.gemm_dk(dk, tile, ds, self.q.at(at), dim)
             products.pair_columns(p, simd.tile_m, tile.stop, tile.start)
-            products.gemm_dk(self.dv.tile_acc, tile, p, self.do.at(at_v), dim_v)
+            products.gemm_dk(dv, tile, p, self.do.at(at_v), dim_v)
 
     def _softmax_backward(self, tile: Tile, drops: bool) -> None:
         """In place: S becomes P, after dropout, and dP becomes dS = P * (dP - delta)."""

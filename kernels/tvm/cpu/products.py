@@ -5,10 +5,12 @@ product's depth by `pair_rows` or `pair_columns`, which otherwise do nothing.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu import bfloat16_pairs
+from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch
 from lfattn.kernels.tvm.cpu.schedule import Schedule, Tile
 from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, let, loop, when
@@ -67,11 +69,11 @@ class Products:
         head_dim: Expr,
         q_t: Array,
         scale: Expr = None,
-        prefetch: Callable[[Expr], None] | None = None,
+        before: Callable[[Expr], None] | None = None,
     ) -> None:
         """result (keys, tile_m) = keys (keys, head_dim) @ q_t (head_dim, tile_m). S, and dP.
 
-        `prefetch` is emitted before each register tile, whose arithmetic hides the wait.
+        `before` is emitted before each register tile, whose arithmetic can hide a prefetch.
         """
         simd = self.simd
         # Both operands are filled up with zeros, so the loop needs no remainder.
@@ -79,8 +81,8 @@ class Products:
 
         def emit(rows: int, vectors: int) -> None:
             with self._register_tiles(tile, rows) as j:
-                if prefetch:
-                    prefetch(j)
+                if before:
+                    before(j)
                 acc = simd.microkernel(
                     turns * UNROLL,
                     lambda r, k: keys[(j + r) * stride + k],
@@ -118,21 +120,17 @@ class Products:
                 column = let(group * rows)
                 target = acc.at(column * simd.tile_m)
 
-                def old(r: int, v: int) -> Expr:
-                    value = simd.load(target, r * simd.tile_m + v * simd.lanes)
-                    return value if rescale is None else value * simd.load(rescale, v * simd.lanes)
-
                 new = simd.microkernel(
                     depth,
                     lambda r, k: values[k * stride + column + r],
                     lambda k, v: simd.load(p, k * simd.tile_m + v * simd.lanes),
-                    old,
+                    lambda r, v: simd.splat(0.0),
                     vectors,
                     rows,
                     UNROLL,
                     self._multiply_add,
                 )
-                simd.store_tile(target, simd.tile_m, new)
+                simd.add_tile(target, simd.tile_m, new, rescale)
 
         self._with_register_tile(tile, emit)
 
@@ -146,16 +144,20 @@ class Products:
             with loop(ir.div(stride, 2 * simd.lanes)) as pair:
                 column = let(pair * 2 * simd.lanes)
                 target = acc.at(let(j * stride + column))
+                for r, v in itertools.product(
+                    range(simd.rows), range(0, 2 * simd.lanes, CACHE_LINE // 4)
+                ):
+                    prefetch(target[(simd.rows + r) * stride + v])
                 new = simd.microkernel(
                     depth,
                     lambda r, k: p[(j + r) * simd.tile_m + k],
                     lambda k, v: simd.load(rows, k * stride + column + v * simd.lanes),
-                    lambda r, v: simd.load(target, r * stride + v * simd.lanes),
+                    lambda r, v: simd.splat(0.0),
                     vectors=2,
                     unroll=UNROLL,
                     multiply_add=self._multiply_add,
                 )
-                simd.store_tile(target, stride, new)
+                simd.add_tile(target, stride, new)
 
     def _with_register_tile(self, tile: Tile, emit: Callable[[int, int], None]) -> None:
         """Calls `emit(rows, vectors)` for each shape, under the test of whether it applies."""

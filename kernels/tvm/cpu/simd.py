@@ -78,6 +78,19 @@ class Simd:
             for v, value in enumerate(row):
                 self.store(target, r * stride + v * self.lanes, value)
 
+    def add_tile(
+        self, target: Array, stride: Expr, acc: list[list[Expr]], rescale: Array | None = None
+    ) -> None:
+        """target = rescale * target + acc. Starting `acc` from it would wait for the cache."""
+        for r, row in enumerate(acc):
+            for v, value in enumerate(row):
+                at = r * stride + v * self.lanes
+                old = self.load(target, at)
+                if rescale is None:
+                    self.store(target, at, old + value)
+                else:
+                    self.store(target, at, self.fma(old, self.load(rescale, v * self.lanes), value))
+
     def sum(self, x: Expr) -> Expr:
         """Across the lanes."""
         x, lanes = let(x), self.lanes

@@ -16,6 +16,7 @@ import torch
 _Callback = ctypes.CFUNCTYPE(None)  # torch passes it a range, which it has no use for
 # Each batch of tasks takes the GIL once, which is where Ctrl-C is noticed.
 WORK_PER_BATCH = 2**32  # multiply-adds; under a second's worth
+LEAST_WORK_PER_BATCH = 2**23  # below which passing the GIL around would show
 
 
 @functools.cache
@@ -29,8 +30,10 @@ def parallel_for() -> Any:
 def _batches(tasks: int, threads: int, cost: int) -> Iterator[range]:
     """They shrink towards the end, so that the threads finish together."""
     first, most = 0, -(-tasks // max(cost // WORK_PER_BATCH, 1))
+    least = min(tasks * LEAST_WORK_PER_BATCH // max(cost, 1), -(-tasks // threads))
     while first < tasks:
-        size = min(-(-(tasks - first) // (4 * threads - 3)), most)
+        left = tasks - first
+        size = min(max(-(-left // (4 * threads - 3)), least), most, left)
         yield range(first, first + size)
         first += size
 
