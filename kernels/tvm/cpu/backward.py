@@ -13,13 +13,15 @@ Arguments after `Inputs`, with S = B * splits:
     partial_bias (S, H, 2R + 1)          added to, unless empty
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentGradient
-from lfattn.kernels.tvm.cpu.interface import Variant
-from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
+from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, PADDING, Variant
+from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
 from lfattn.kernels.tvm.cpu.simd import Simd
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, when
@@ -33,7 +35,7 @@ def _section_length(schedule: Schedule) -> Expr:
 
 
 class KeyGradient:
-    """dK or dV: accumulated for a tile of keys, then for a section."""
+    """dK or dV, summed for a section. Keys with gaps between them are first summed for a tile."""
 
     def __init__(
         self, schedule: Schedule, tensor: ir.Buffer, partial: ir.Buffer, stride: Expr
@@ -41,24 +43,27 @@ class KeyGradient:
         self.schedule, self.packer, self.simd = schedule, schedule.packer, schedule.packer.simd
         self.tensor, self.partial, self.stride = tensor, partial, stride
         self.tile_acc = self.packer.allocate(schedule.padded_tile_n * stride)
-        self.section_acc = self.packer.allocate(_section_length(schedule) * stride)
+        self.section_acc = self.packer.allocate(
+            (_section_length(schedule) + self.simd.rows) * stride
+        )
 
-    def accumulate(self, j: Expr, p: Array, rows: Array) -> None:
-        """For the register tile at key `j`: += p (keys, tile_m) @ rows (tile_m, head_dim)."""
-        simd, stride = self.simd, self.stride
-        with loop(ir.div(stride, 2 * simd.lanes)) as pair:
-            column = let(pair * 2 * simd.lanes)
-            target = self.tile_acc.at(let(j * stride + column))
-            acc = simd.microkernel(
-                simd.tile_m,
-                lambda r, k: p[(j + r) * simd.tile_m + k],
-                lambda k, v: simd.load(rows, k * stride + column + v * simd.lanes),
-                lambda r, v: simd.load(target, r * stride + v * simd.lanes),
-                vectors=2,
-            )
-            simd.store_tile(target, stride, acc)
+    @contextlib.contextmanager
+    def for_tile(self, section: Task, keys: KeyTile) -> Iterator[Array]:
+        """Gives the rows that the products are to add to, one for each of the keys."""
+        position, stride = self.schedule.key_position, self.stride
+        gapless = i64(position[keys.count - 1] - position[0]) == keys.count - 1
+        in_place = let(ir.all_of(gapless, ir.negate(keys.is_global)))
+        via_tile = let(ir.all_of(keys.owned, ir.negate(in_place)))
+        with when(via_tile):
+            self.simd.fill(self.tile_acc, (keys.count + self.simd.rows) * stride, 0.0)
+        in_section = self.section_acc.at((i64(position[0]) - section.begin) * stride)
+        yield Array(
+            self.packer.scratch, let(T.Select(in_place, in_section.offset, self.tile_acc.offset))
+        )
+        with when(via_tile):
+            self._flush_tile(section, keys)
 
-    def flush_tile(self, section: Task, keys: KeyTile) -> None:
+    def _flush_tile(self, section: Task, keys: KeyTile) -> None:
         simd, stride = self.simd, self.stride
         with loop(keys.count) as j:
             row = self.tile_acc.at(let(j * stride))
@@ -75,6 +80,9 @@ class KeyGradient:
     def flush_section(self, section: Task) -> None:
         with loop(section.begin, section.end) as token:
             row = self.section_acc.at(let((token - section.begin) * self.stride))
+            # A register tile that ran over onto padding added zeros, or a real query's NaN.
+            with when(self.schedule.arguments.token_kind(section.batch, token) == PADDING):
+                self.simd.fill(row, self.stride, 0.0)
             self.packer.write(self.tensor, (section.batch, section.head, token), row)
 
 
@@ -98,10 +106,13 @@ class Backward:
         content_grads = content and a.content_gradients(content)
         self.packer = packer = a.finish(simd)
 
-        self.schedule = schedule = Schedule(a, packer, halo=True)
+        self.schedule = schedule = Schedule(a, packer, halo=True, panel_rows=BACKWARD_PANEL)
         self.scorer = scorer = Scorer(schedule, content)
         rows, dim, dim_v = schedule.panel_rows, schedule.padded_head_dim, schedule.padded_head_dim_v
         self.ds, self.softcap_slope = scorer.new_tile(), scorer.new_tile()
+        # dQ sums over the keys, so it pairs K and dS the other way from S and dK.
+        self.k_for_dq = scorer.products.for_pairs(schedule.k, TILE_N * schedule.k_stride)
+        self.ds_for_dq = scorer.products.for_pairs(self.ds, TILE_N * simd.tile_m)
         self.staging = packer.allocate(simd.tile_m * T.max(dim, dim_v))
         # The products need a panel's Q and dO both as (tile_m, D) and, in `_t`, as (D, tile_m).
         self.q, self.q_t, self.dq_acc = (packer.allocate(rows * dim) for _ in range(3))
@@ -130,7 +141,7 @@ class Backward:
                     grad.flush_section(section)
 
     def _query_head(self, task: Task, section: Task) -> None:
-        simd, schedule, dropout = self.simd, self.schedule, self.scorer.dropout
+        schedule, dropout = self.schedule, self.scorer.dropout
         if self.dcontent:
             self.dcontent.clear_keys(task)
         with schedule.panels(task) as panel:
@@ -139,27 +150,29 @@ class Backward:
                 self._prologue(task, row)
             with schedule.key_tiles(task, panel) as keys:
                 dropout.hash_keys(task, keys)
-                for grad in (self.dk, self.dv):
-                    simd.fill(grad.tile_acc, (keys.count + simd.rows) * grad.stride, 0.0)
-                with schedule.tiles(panel, keys) as tile:
-                    self._tile_gradients(task, panel, keys, tile)
-                with when(keys.owned):
-                    for grad in (self.dk, self.dv):
-                        grad.flush_tile(section, keys)
+                self._pair_keys(keys)
+                with self.dk.for_tile(section, keys) as dk, self.dv.for_tile(section, keys) as dv:
+                    with schedule.tiles(panel, keys) as tile:
+                        self._tile_gradients(task, panel, keys, tile, dk, dv)
             with when(panel.owned), schedule.query_tiles(panel) as row:
                 self._epilogue(task, panel, row)
         if self.dcontent:
             self.dcontent.flush_keys(task)
 
+    def _pair_keys(self, keys: KeyTile) -> None:
+        schedule, products = self.schedule, self.scorer.products
+        products.pair_rows(self.k_for_dq, schedule.k, schedule.k_stride, keys.count)
+        products.pair_columns(schedule.k, schedule.k_stride, keys.count)
+        products.pair_columns(schedule.v, schedule.v_stride, keys.count)
+
     def _prologue(self, task: Task, row: Expr) -> None:
         simd, schedule, inputs = self.simd, self.schedule, self.arguments.inputs
         dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
         q, do = self.q.at(row * dim), self.do.at(row * dim_v)
-        schedule.load_rows(q, dim, inputs.query, task, row, inputs.scale)
+        products = self.scorer.products
+        schedule.load_rows(q, dim, inputs.query, task, row, products.query_scale)
         schedule.load_rows(do, dim_v, self.grad_out, task, row)
         schedule.load_rows(self.staging, dim_v, self.out, task, row)
-        self.packer.to_lanes(self.q_t.at(row * dim), q, dim)
-        self.packer.to_lanes(self.do_t.at(row * dim_v), do, dim_v)
         simd.fill(self.dq_acc.at(row * dim), simd.tile_m * dim, 0.0)
         if self.dcontent:
             self.dcontent.clear_rows(row)
@@ -179,13 +192,22 @@ class Backward:
                 with when(ir.shape(self.grad_lse)[0] > 0):
                     self.delta[row + r] -= self.grad_lse[index]
 
-    def _tile_gradients(self, task: Task, panel: Panel, keys: KeyTile, tile: Tile) -> None:
+        for rows, transposed, stride in ((q, self.q_t, dim), (do, self.do_t, dim_v)):
+            rows_t = transposed.at(row * stride)
+            self.packer.to_lanes(rows_t, rows, stride)
+            products.pair_rows(rows_t, rows_t, simd.tile_m, stride)
+            products.pair_rows(rows, rows, stride, simd.tile_m)
+
+    def _tile_gradients(
+        self, task: Task, panel: Panel, keys: KeyTile, tile: Tile, dk: Array, dv: Array
+    ) -> None:
         simd, schedule, scorer, a = self.simd, self.schedule, self.scorer, self.arguments
         p, ds = scorer.scores, self.ds  # which start as S and dP
+        products = scorer.products
         dim, dim_v = schedule.padded_head_dim, schedule.padded_head_dim_v
         at, at_v = let(tile.row * dim), let(tile.row * dim_v)
         scorer.score(task, panel, keys, tile, self.q_t.at(at), self.softcap_slope)
-        scorer.gemm_qk(ds, tile, schedule.v, dim_v, a.head_dim_v, self.do_t.at(at_v))
+        products.gemm_qk(ds, tile, schedule.v, schedule.v_stride, a.head_dim_v, self.do_t.at(at_v))
         for drops in (False, True):
             with when(scorer.dropout.enabled if drops else ir.negate(scorer.dropout.enabled)):
                 self._softmax_backward(tile, drops)
@@ -199,30 +221,32 @@ class Backward:
                 simd.store(ds, v * simd.lanes, simd.load(ds, v * simd.lanes) * slope)
 
         with when(panel.owned):
-            scorer.gemm_pv(self.dq_acc.at(at), tile, schedule.k, dim, a.head_dim, ds)
+            products.pair_rows(self.ds_for_dq, ds, simd.tile_m, tile.stop, tile.start)
+            dq = self.dq_acc.at(at)
+            products.gemm_pv(dq, tile, self.k_for_dq, schedule.k_stride, a.head_dim, self.ds_for_dq)
         with when(keys.owned):
-            for grad, left, right in ((self.dk, ds, self.q.at(at)), (self.dv, p, self.do.at(at_v))):
-                # The last register tile runs over into keys that this tile doesn't see.
-                simd.fill(left.at(tile.stop * simd.tile_m), simd.rows * simd.tile_m, 0.0)
-                with scorer.register_tiles(tile) as j:
-                    grad.accumulate(j, left, right)
+            products.pair_columns(ds, simd.tile_m, tile.stop, tile.start, products.score_scale)
+            products.gemm_dk(dk, tile, ds, self.q.at(at), dim)
+            products.pair_columns(p, simd.tile_m, tile.stop, tile.start)
+            products.gemm_dk(dv, tile, p, self.do.at(at_v), dim_v)
 
     def _softmax_backward(self, tile: Tile, drops: bool) -> None:
         """In place: S becomes P, after dropout, and dP becomes dS = P * (dP - delta)."""
-        simd, scores, starts = self.simd, self.scorer.scores, self.simd.vector_starts()
-        lse = {start: let(simd.load(self.row_lse, tile.row + start)) for start in starts}
-        delta = {start: let(simd.load(self.delta, tile.row + start)) for start in starts}
-        with loop(tile.start, tile.stop) as j:
-            for start in starts:
+        simd, scores = self.simd, self.scorer.scores
+        with loop(tile.vectors) as v:
+            start = let(v * simd.lanes)
+            lse = let(simd.load(self.row_lse, tile.row + start))
+            delta = let(simd.load(self.delta, tile.row + start))
+            with loop(tile.start, tile.stop) as j:
                 at = j * simd.tile_m + start
-                p = p_dropped = let(simd.exp(simd.load(scores, at) - lse[start]))
+                p = p_dropped = let(simd.exp(simd.load(scores, at) - lse))
                 dp = simd.load(self.ds, at)
                 if drops:
                     keep = self.scorer.dropout.keep(tile, j, start)
                     scale = simd.splat(self.arguments.inputs.dropout_scale)
                     factor = let(T.Select(keep, scale, simd.splat(0.0)))
                     p_dropped, dp = p * factor, dp * factor
-                simd.store(self.ds, at, p * (dp - delta[start]))
+                simd.store(self.ds, at, p * (dp - delta))
                 simd.store(scores, at, p_dropped)
 
     def _epilogue(self, task: Task, panel: Panel, row: Expr) -> None:
@@ -230,6 +254,8 @@ class Backward:
         row_scale = Array.local(simd.tile_m)
         for start in simd.vector_starts():
             simd.store(row_scale, start, simd.splat(self.arguments.inputs.scale))
+        with when(ir.negate(panel.is_global)):
+            schedule.prefetch_rows(self.grad_query, task, row)
         self.packer.to_rows(self.staging, dim, self.dq_acc.at(row * dim), row_scale)
         with loop(row, T.min(row + simd.tile_m, panel.count)) as r:
             dq = self.staging.at(let((r - row) * dim))

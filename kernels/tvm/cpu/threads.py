@@ -6,6 +6,7 @@ TVM's thread pool ignores `torch.set_num_threads`, spins against torch's, and ha
 import ctypes
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ import torch
 
 _Callback = ctypes.CFUNCTYPE(None)  # torch passes it a range, which it has no use for
 # Each batch of tasks takes the GIL once, which is where Ctrl-C is noticed.
-BATCHES_PER_THREAD = 16
 WORK_PER_BATCH = 2**32  # multiply-adds; under a second's worth
+LEAST_WORK_PER_BATCH = 2**23  # below which passing the GIL around would show
 
 
 @functools.cache
@@ -26,10 +27,21 @@ def parallel_for() -> Any:
     return function
 
 
+def _batches(tasks: int, threads: int, cost: int) -> Iterator[range]:
+    """They shrink towards the end, so that the threads finish together."""
+    first, most = 0, -(-tasks // max(cost // WORK_PER_BATCH, 1))
+    least = min(tasks * LEAST_WORK_PER_BATCH // max(cost, 1), -(-tasks // threads))
+    while first < tasks:
+        left = tasks - first
+        size = min(max(-(-left // (4 * threads - 3)), least), most, left)
+        yield range(first, first + size)
+        first += size
+
+
 def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], object]) -> None:
     """Call `work(thread, first, last)` on ranges that cover the tasks. Idle threads take more."""
-    size = -(-tasks // max(threads * BATCHES_PER_THREAD, cost // WORK_PER_BATCH))
-    firsts: Iterator[int] = iter(range(0, tasks, size))  # `next` on it is atomic
+    # `popleft` is atomic also on free-threaded Python, where an iterator's `next` is not.
+    batches = deque([*_batches(tasks, threads, cost), *[None] * threads])  # an end for each thread
     finished: list[int] = []
     errors: list[BaseException] = []
 
@@ -38,22 +50,19 @@ def run(tasks: int, threads: int, cost: int, work: Callable[[int, int, int], obj
     def drain(thread: int) -> Iterator[None]:
         try:
             yield
-            for first in firsts:
-                if errors:
-                    break
-                last = min(first + size, tasks)
-                work(thread, first, last)
-                finished.append(last - first)
+            while (batch := batches.popleft()) and not errors:
+                work(thread, batch.start, batch.stop)
+                finished.append(len(batch))
         except GeneratorExit:  # torch had fewer threads to give
             return
         except BaseException as error:
             errors.append(error)
         yield
 
-    waiting = [drain(thread) for thread in range(threads)]
+    waiting = deque(drain(thread) for thread in range(threads))
     for each in waiting:
         next(each)
-    resume_one = map(next, waiting).__next__
+    resume_one = map(next, iter(waiting.popleft, None)).__next__
     if threads == 1:
         resume_one()
     else:
