@@ -1,10 +1,19 @@
-"""With parts missing, does eager use still work, and does `lfattn info` say what is wrong?"""
+"""Does `lfattn info` say what is missing here, and what a saved folder holds?"""
 
+import json
 import re
+import shutil
 
-from compile_tests.support.tools import run_python
+import peft
+import pytest
+import transformers
+
+import lfattn
+from compile_tests.support.models import saved, tiny
+from compile_tests.support.tools import ROOT, run_python
 from lfattn.cli import main
 
+CHECKPOINTS = ROOT / "compile_tests" / "models" / "checkpoints"
 WITHOUT_ANY_COMPILER = """
     import sys
     sys.modules.update(dict.fromkeys(["tvm", "tvm_ffi", "triton"]))  # so they can't be imported
@@ -31,3 +40,104 @@ def test_without_tvm_triton_or_a_c_compiler():
     assert "tvm on cpu: The tvm backend needs TVM, which is not installed. Run pip" in printed
     assert "triton on cpu: The triton backend needs Triton, which is not installed" in printed
     assert "needs a C++ compiler, and found none" in printed
+
+
+@pytest.fixture
+def info(capsys):
+    def printed(*arguments):
+        capsys.readouterr()
+        main(["info", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    return printed
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(x.parent for x in CHECKPOINTS.rglob("model.safetensors")), ids=lambda x: x.name
+)
+def test_a_checkpoint_is_described_as_it_would_load(folder, info, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    config, printed = json.loads((folder / "config.json").read_text()), info(tmp_path)
+    version = config["lfattn"]["format_version"]
+    assert f"{config['architectures'][0]}, saved patched (lfattn format {version})" in printed
+    assert f"\n{lfattn.describe(lfattn.from_pretrained(folder))}\nWeights: none" in printed
+
+
+def test_a_sentence_model(info, tmp_path):
+    source = CHECKPOINTS / "release-ad31d17" / "sentence"
+    assert "Sentence Transformers model: Transformer, Pooling, Normalize\nBert" in info(source)
+    inner = shutil.copytree(source, tmp_path / "0_Transformer")  # as older releases saved them
+    (inner / "sentence_bert_config.json").write_text('{"max_seq_length": 77}')
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": inner.name}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    assert re.search(r"bert, patched.*Truncation: at 77 tokens", info(tmp_path), re.DOTALL)
+
+
+def test_an_encoder_that_was_patched_within_a_model(info, tmp_path):
+    decoder = tiny("bert", transformers.AutoModelForCausalLM, is_decoder=True)
+    decoder.config.add_cross_attention = True
+    model = transformers.EncoderDecoderModel(encoder=tiny("bert"), decoder=decoder)
+    lfattn.patch(model.encoder, window=6)
+    model.save_pretrained(tmp_path)
+    assert str(lfattn.describe(model)) in info(tmp_path)
+
+
+def test_adapters(info, tmp_path):
+    for name, model in ("plain", tiny("bert")), ("long", lfattn.patch(tiny("bert"), window=6)):
+        peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path / name)
+    assert "LORA adapter for an unnamed model\nIt records no patch" in info(tmp_path / "plain")
+    printed = info(tmp_path / "long")
+    assert re.search(r"^LORA adapter for .*\n.*format \d.*\n  window=6,.*max_length=4096", printed)
+    assert "Weights: adapter_model.safetensors (0.0 MB)" in printed
+
+
+def test_unpatched_folders(info, tmp_path):
+    printed = info(saved(tiny("bert"), tmp_path / "bert"))
+    assert "BertModel, not saved patched\nbert, not patched, up to 66 tokens" in printed
+    assert "Truncation: at 66 tokens, by tokenizer_config.json" in printed
+    assert "can't patch this 'fnet' model: it has no" in info(saved(tiny("fnet"), tmp_path / "f"))
+
+
+def test_a_folders_own_code_runs_only_if_trusted(info, tmp_path):
+    ran = tmp_path / "ran"
+    code = f"open({str(ran)!r}, 'w')\nfrom transformers import BertModel\n"
+    (tmp_path / "own.py").write_text(code + "class Own(BertModel): pass")
+    config = transformers.BertConfig(architectures=["Own"], auto_map={"AutoModel": "own.Own"})
+    config.save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="add --trust-remote-code"):
+        info(tmp_path)
+    assert not ran.exists()
+    assert "Own, not saved patched\nbert" in info(tmp_path, "--trust-remote-code")
+    assert ran.exists()
+
+
+@pytest.mark.parametrize(
+    "name, change, message",
+    [
+        ("config.json", "{", r"config.json is damaged: Expecting .* line 1"),
+        ("config.json", "[]", "config.json is damaged: it holds a list"),
+        ("config.json", {"model_type": "newer"}, "has model_type 'newer'.*upgrade"),
+        ("config.json", {"hidden_size": "wide"}, "config.json can't be loaded.*hidden_size"),
+        ("config.json", {"lfattn": {"format_version": 99}}, "has format 99.*Upgrade lfattn"),
+        ("config.json", {"lfattn": {"format_version": 2}}, "entry in config.json is damaged"),
+        ("config.json", {"lfattn": 5}, "entry in config.json is damaged"),
+        ("model.safetensors", "cut short", "model.safetensors is damaged"),
+        ("modules.json", "[{}]", "modules.json is damaged"),
+        ("adapter_config.json", '{"auto_mapping": 5}', "adapter_config.json is damaged"),
+    ],
+)
+def test_a_damaged_folder(info, tmp_path, name, change, message):
+    path = shutil.copytree(CHECKPOINTS / "format-2", tmp_path / "saved") / name
+    is_text = isinstance(change, str)
+    path.write_text(change if is_text else json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(SystemExit, match=f"(?s)^lfattn info: .*{message}"):
+        info(path.parent)
+
+
+def test_a_wrong_path(info, tmp_path):
+    with pytest.raises(SystemExit, match="There is no folder"):
+        info(tmp_path / "missing")
+    with pytest.raises(SystemExit, match=r"has no config\.json.*Give a folder"):
+        info(tmp_path)
+    with pytest.raises(SystemExit, match=r"has no config\.json.*Try .*format-1"):
+        info(CHECKPOINTS)

@@ -1,10 +1,11 @@
-"""Show each backend, whether it can serve here, and why not."""
+"""Show whether each backend can serve here, and why not, or describe a checkpoint."""
 
 import argparse
 import contextlib
 import importlib.metadata
 import platform
 import sys
+from pathlib import Path
 
 import torch
 
@@ -19,11 +20,23 @@ _PACKAGES = ("lfattn", "torch", "transformers", "triton", "apache-tvm")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    parser.add_argument("folder", type=Path, nargs="?", help="a saved model or adapter")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the folder's own model code"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    print(f"Python {platform.python_version()}", *map(_version, _PACKAGES), sep=", ")
+    if options.folder is None:
+        _show_backends()
+    else:
+        from lfattn.commands import checkpoint  # which is slow, as it imports transformers
+
+        print(checkpoint.describe(options.folder, options.trust_remote_code))
+
+
+def _show_backends() -> None:
+    print(f"Python {platform.python_version()}", *map(version, _PACKAGES), sep=", ")
     print(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     devices = [torch.device("cpu")]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
@@ -56,10 +69,10 @@ def _try(name: str, device: torch.device) -> None:
         selection.forward(Call(QKV(x, x, x), Pattern(2, 2)))
 
 
-def _version(package: str) -> str:
+def version(package: str) -> str:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return f"{package} {importlib.metadata.version(package)}"
-    return f"no {package}"
+    return f"{package} (not installed)"
 
 
 def _compiler() -> str:
