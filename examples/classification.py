@@ -4,7 +4,10 @@ python -m examples.classification --train train.csv --eval test.csv --out classi
 """
 
 import collections
+import contextlib
+import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -12,15 +15,32 @@ from datasets import Dataset
 from transformers import AutoConfig, AutoModelForSequenceClassification, EvalPrediction, Trainer
 
 from examples.common import command, encoder
-from examples.common.tables import read_table
+from examples.common.tables import read_table, without_zero_fraction
 from examples.common.training import train
+
+NO_VALUE = re.compile(r"NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
+
+
+def class_name(label: str) -> str:
+    """Without the differences that can't be seen, or that programs make."""
+    visible = "".join(x for x in label if unicodedata.category(x) != "Cf")
+    return without_zero_fraction(" ".join(unicodedata.normalize("NFC", visible).split()))
+
+
+def likely_meaning(name: str) -> str:
+    """Names that agree in this may be one class or two, so we don't guess."""
+    plain = unicodedata.normalize("NFKC", name).casefold().strip("\"'").rstrip(".")
+    with contextlib.suppress(ArithmeticError):
+        return str(Decimal(plain.replace(",", ".")).normalize())
+    return plain
 
 
 def classes_in(table: Dataset, column: str) -> list[str]:
     spellings: dict[str, str] = {}
-    for label, place in zip(map(str.strip, table[column]), table["place"], strict=True):
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if (other := spellings.setdefault(plain, label)) != label:
+    for label, place in zip(map(class_name, table[column]), table["place"], strict=True):
+        if NO_VALUE.fullmatch(label):
+            raise ValueError(f"{place}: label {label!r} stands for no value. Give it a class.")
+        if (other := spellings.setdefault(likely_meaning(label), label)) != label:
             raise ValueError(f"{place}: label {label!r} was {other!r} before. Spell it one way.")
     if len(spellings) < 2:
         raise ValueError(f"{place}: every {column!r} up to here is {label!r}. Give two classes.")
@@ -28,12 +48,14 @@ def classes_in(table: Dataset, column: str) -> list[str]:
 
 
 def encode(table: Dataset, text: str, label: str, tokenizer: Any, classes: list[str]) -> Dataset:
+    names = list(map(class_name, classes))  # a saved model's may be spelled otherwise
+
     def one(row: dict[str, str]) -> dict[str, Any]:
-        if (name := row[label].strip()) not in classes:
+        if (name := class_name(row[label])) not in names:
             raise ValueError(f"{row['place']}: label {name!r} is not one of {classes}.")
         tokens = tokenizer(row[text], truncation=True)
         cut = bool(tokens.encodings[0].overflowing)
-        return {**tokens, "labels": classes.index(name), "cut": cut}
+        return {**tokens, "labels": names.index(name), "cut": cut}
 
     return table.map(one, remove_columns=table.column_names, desc="Tokenizing")
 

@@ -20,7 +20,8 @@ from transformers import AutoModelForQuestionAnswering, DataCollatorWithPadding,
 
 import lfattn
 from examples.common import command, encoder
-from examples.common.tables import read_table
+from examples.common.tables import AS_WRITTEN, read_table, without_zero_fraction
+from examples.common.text import with_plain_newlines
 from examples.common.training import train
 
 COLUMNS = ("question", "context", "answer")
@@ -28,16 +29,28 @@ LONGEST_ANSWER = 30  # tokens
 
 
 def answer_range(row: dict[str, str]) -> tuple[int, int]:
-    answer, given = row["answer"].strip(), row["answer_start"].strip()
-    if given:
-        start = int(given) if given.isdecimal() else -1
-    else:
-        as_words = re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", row["context"])
-        start = as_words.start() if as_words else row["context"].find(answer)
-    if start < 0 or not row["context"].startswith(answer, start):
-        where = f"at answer_start {given}" if given else "anywhere"
-        raise ValueError(f"{row['place']}: the context doesn't have {answer!r} {where}.")
-    return start, start + len(answer)
+    context, answer = row["context"], row["answer"].strip()
+    as_words = re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", context)
+    first = as_words.start() if as_words else context.find(answer)
+    if first < 0:
+        raise ValueError(f"{row['place']}: the context doesn't have {answer!r} anywhere.")
+    if not (given := without_zero_fraction(row["answer_start"])):
+        return first, first + len(answer)
+    for start in meant_by(int(given), row) if given.isdecimal() else ():
+        if found := re.compile(rf"\s*({re.escape(answer)})").match(context, start):
+            return found.span(1)
+    raise ValueError(
+        f"{row['place']}: the context doesn't have {answer!r} at answer_start {given}, but at "
+        f"{first}. Count characters from 0, or leave answer_start empty."
+    )
+
+
+def meant_by(offset: int, row: dict[str, str]) -> list[int]:
+    """It counts in the cell as written, or from before that gained \\r's or leading spaces."""
+    context = row["context"]
+    written = row.get("context" + AS_WRITTEN) or context
+    as_written = len(context) - len(with_plain_newlines(written[offset:]))
+    return [max(as_written, 0), offset, offset + len(context) - len(context.lstrip(" "))]
 
 
 def passes(table: Dataset, tokenizer: Any, overlap: int, labelled: bool) -> Dataset:

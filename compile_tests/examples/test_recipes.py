@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+import types
 
 import pytest
 import torch
@@ -214,7 +215,9 @@ def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
     assert run(coreference, *task[2:6], "--resume") == found
 
 
-MINUTE = Preset(6, 2, 16, 0.1, 16, 0.02, (20, 3, 3, 3, 3), (4, 4, 2, 1, 1), 200, 70)
+MINUTE = Preset(
+    6, 2, 16, 0.1, (16, 32, 64, 128, 180), 0.02, (20, 3, 3, 3, 3), (4, 4, 2, 1, 1), 200, 70
+)
 
 
 def test_character_lm_goes_through_five_phases(files, tmp_path, monkeypatch, capsys):
@@ -223,9 +226,9 @@ def test_character_lm_goes_through_five_phases(files, tmp_path, monkeypatch, cap
     found = run(character_lm, *common, "--train", files / "text")
     assert found < 4  # of the 8 that a guess takes
     printed = capsys.readouterr().out
-    assert "Phase 1: length 16, rate 0.02, windows [32, 56, 97, 169, 294, 512]" in printed
+    assert "Phase 1: length 16, rate 0.02, windows [32, 56, 97, 169, 294, 512], batch 4" in printed
     assert (
-        "Phase 5: length 256, rate 0.00125, windows [512, 896, 1552, 2704, 4704, 8192]" in printed
+        "Phase 5: length 180, rate 0.00125, windows [512, 896, 1552, 2704, 4704, 8192]" in printed
     )
     assert run(character_lm, *common, "--resume") == found
 
@@ -254,3 +257,25 @@ def test_the_papers_presets(name, millions, part):
     steps = [1] * (3 * part) + [2] * part + [3] * part + [4] * part
     assert [preset.dilation(i) for i in range(preset.layers)] == [[1] * 6 + [x] * 2 for x in steps]
     assert preset.windows(0)[:: preset.layers - 1] == [32, 512]
+    assert preset.lengths == (2048, 4096, 8192, 16384, 23040)
+
+
+@pytest.mark.parametrize(
+    "devices, accumulated, asked, expected",
+    [
+        (1, 1, 0, [32, 32, 16, 16, 16]),
+        (4, 1, 0, [8, 8, 4, 4, 4]),
+        (2, 8, 0, [2, 2, 1, 1, 1]),
+        (4, 2, 6, [6, 6, 3, 3, 3]),
+    ],
+)
+def test_the_papers_batches_are_over_all_devices(devices, accumulated, asked, expected):
+    training = types.SimpleNamespace(
+        world_size=devices,
+        n_gpu=1,
+        gradient_accumulation_steps=accumulated,
+        per_device_train_batch_size=asked,
+    )
+    for preset in (PRESETS["small"], PRESETS["large"]):
+        found = [character_lm.batch_on_each_device(preset, training, x) for x in range(5)]
+        assert found == expected

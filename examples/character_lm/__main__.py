@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from transformers import Trainer, TrainingArguments
 
 from examples.character_lm.model import START, CharacterModel
-from examples.character_lm.presets import PRESETS
+from examples.character_lm.presets import PRESETS, Preset
 from examples.common import command
 from examples.common.text import read_text
 from examples.common.training import train
@@ -42,12 +42,23 @@ class Sequences(Dataset[dict[str, Tensor]]):
         return {"input_ids": ids[:-1], "labels": ids[1:].where(is_new, IGNORED)}
 
 
+def batch_on_each_device(preset: Preset, training: TrainingArguments, phase: int) -> int:
+    """The preset's is shared among devices and accumulated steps. The user's is for phase 1."""
+    if asked := training.per_device_train_batch_size:
+        return math.ceil(preset.batch[phase] * asked / preset.batch[0])
+    return math.ceil(preset.batch[phase] / shares(training))
+
+
+def shares(training: TrainingArguments) -> int:
+    return int(training.world_size * max(training.n_gpu, 1) * training.gradient_accumulation_steps)
+
+
 def run_phases(
     model: CharacterModel, text: str, base: TrainingArguments, steps: Sequence[int]
 ) -> None:
     preset = model.preset
-    for model.phase, (count, batch) in enumerate(zip(steps, preset.batch, strict=True)):
-        length = preset.length << model.phase
+    for model.phase, (count, length) in enumerate(zip(steps, preset.lengths, strict=True)):
+        batch = batch_on_each_device(preset, base, model.phase)
         training = dataclasses.replace(
             base,
             output_dir=f"{base.output_dir}/phase-{model.phase + 1}",
@@ -59,7 +70,7 @@ def run_phases(
         trainer = Trainer(model, training, train_dataset=Sequences(text, length, length))
         trainer.accelerator.print(
             f"Phase {model.phase + 1}: length {length}, rate {training.learning_rate:g}, "
-            f"windows {preset.windows(model.phase)}"
+            f"windows {preset.windows(model.phase)}, batch {batch * shares(base)}"
         )
         train(trainer)
 
@@ -86,11 +97,6 @@ def main(arguments: list[str] | None = None) -> float:
         parser.error("there is no model yet: pass --train, or --resume to evaluate --out's")
     if training.max_steps > 0 or min(options.steps or preset.steps) < 1:
         parser.error("each phase has its own number of steps, at least 1: set them with --steps")
-    if training.per_device_train_batch_size:
-        shrink = training.per_device_train_batch_size / preset.batch[0]
-        preset = dataclasses.replace(
-            preset, batch=tuple(math.ceil(x * shrink) for x in preset.batch)
-        )
     held_out = read_text(options.eval, options.encoding)[: options.eval_characters]
     model = CharacterModel(preset)
     if options.train:

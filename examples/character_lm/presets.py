@@ -8,16 +8,16 @@ DILATED_HEADS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """Each phase after the first doubles the windows and the length, and halves the rate."""
+    """Each phase after the first doubles the windows, and halves the rate."""
 
     layers: int
     heads: int
     width: int
     dropout: float
-    length: int
+    lengths: tuple[int, ...]  # in each phase
     learning_rate: float
     steps: tuple[int, ...]  # in each phase
-    batch: tuple[int, ...]  # sequences in each phase's step, on each device
+    batch: tuple[int, ...]  # sequences in each phase's step, over all devices
     eval_length: int
     eval_step: int  # how many characters at the end of each sequence are scored
 
@@ -37,10 +37,10 @@ _SMALL = Preset(
     heads=8,
     width=512,
     dropout=0.2,
-    length=2048,
+    lengths=(2048, 4096, 8192, 16_384, 23_040),
     learning_rate=2.5e-4,
     steps=(430_000, 50_000, 50_000, 35_000, 5_000),
-    batch=(8, 8, 4, 4, 4),
+    batch=(32, 32, 16, 16, 16),
     eval_length=32_256,
     eval_step=512,
 )
@@ -54,7 +54,7 @@ PRESETS = {
         heads=4,
         width=128,
         dropout=0.0,
-        length=512,
+        lengths=(512, 1024, 2048, 4096, 8192),
         learning_rate=3e-3,
         steps=(900, 120, 60, 20, 10),
         batch=(4, 4, 2, 1, 1),

@@ -10,6 +10,13 @@ from examples.common.text import read_text
 Span = tuple[int, int]  # the first and last word
 _MARK = re.compile(r"(\()?(\d+)(\))?")
 
+_BORDER = re.compile(r"\s*#\s*(?:(?P<begin>begin)|end)\s+document\b", re.IGNORECASE)
+_PART, _INDEX, _WORD = 1, 2, 3  # CoNLL-2012's columns after the document's name
+_LAYOUTS = (
+    "Give the word and its mentions, or CoNLL-2012's columns: document, part number, word number, "
+    "word, any others, and mentions. Write - for no mention, and use tabs if a cell holds spaces."
+)
+
 
 @dataclasses.dataclass
 class Document:
@@ -24,29 +31,60 @@ def read(path: Path, encoding: str | None = None) -> list[Document]:
     """The word is the first of two columns, or the fourth of five or more."""
     documents = [Document(f"{path}, line 1")]
     opened: dict[int, list[tuple[int, str]]] = collections.defaultdict(list)
+    above: list[str] = []  # the cells of the line before, if that is a word's
+    has_ended = False
     for number, line in enumerate(read_text(path, encoding).rstrip().split("\n"), 1):
-        place, cells = f"{path}, line {number}", line.split()
-        is_border = cells[:2] in (["#begin", "document"], ["#end", "document"])
-        if is_border:
+        place, border = f"{path}, line {number}", _BORDER.match(line)
+        if border:
             _check_closed(opened)
-            if cells[0] == "#begin" and documents[-1].words:
+        if line.strip():
+            if documents[-1].words and (border["begin"] if border else has_ended):
                 documents.append(Document(place))
+            has_ended = bool(border and not border["begin"])
         document = documents[-1]
-        if is_border or not cells:
+        if border or not line.strip():
             document.lines.append((line, False))
+            above = []
             continue
-        if len(cells) != 2 and len(cells) < 5:
-            raise ValueError(
-                f"{place} has {len(cells)} columns. Give the word and its mentions, or "
-                "CoNLL-2012's columns, with - for no mention."
-            )
+        cells = _cells(line, place)
+        _check_follows(cells, above, place)
         _read_marks(cells[-1], document, opened, place)
-        document.words.append(cells[0 if len(cells) == 2 else 3])
+        document.words.append(cells[0 if len(cells) == 2 else _WORD])
         document.lines.append((line.rstrip().removesuffix(cells[-1]), True))
+        above = cells
     _check_closed(opened)
     if not documents[-1].words:
         raise ValueError(f"{documents[-1].place}: the document has no words.")
     return documents
+
+
+def _cells(line: str, place: str) -> list[str]:
+    """Between tabs, a cell may hold spaces."""
+    for between in (r"\s*\t\s*", r"[ \t]+"):
+        cells = re.split(between, line.strip())
+        if len(cells) > _WORD + 1 and all(
+            re.fullmatch(r"\d+|[-_]", cells[at]) for at in (_PART, _INDEX)
+        ):
+            return cells
+    if len(cells) == 2:
+        return cells
+    if len(cells) > _WORD + 1:
+        found = f"{cells[_PART]!r} and {cells[_INDEX]!r}"
+        raise ValueError(f"{place}: columns 2 and 3 are {found}, not two numbers. {_LAYOUTS}")
+    raise ValueError(f"{place} has {len(cells)} columns. {_LAYOUTS}")
+
+
+def _check_follows(cells: list[str], above: list[str], place: str) -> None:
+    """A cell too many or too few would put another column's text in the word's place."""
+    if min(len(cells), len(above)) > 2 and (cells[_INDEX] + above[_INDEX]).isdecimal():
+        if cells[_INDEX] == above[_INDEX]:
+            raise ValueError(f"{place}: the word number is {cells[_INDEX]} again. {_LAYOUTS}")
+        if int(cells[_INDEX]) < int(above[_INDEX]):
+            return  # a new sentence, and each has its own number of columns
+    if above and len(cells) != len(above):
+        raise ValueError(
+            f"{place} has {len(cells)} columns, and the line above has {len(above)}. {_LAYOUTS}"
+        )
 
 
 def _read_marks(

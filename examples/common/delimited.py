@@ -1,0 +1,133 @@
+"""Splits CSV and its kin into rows, and refuses any that might not be the rows that were meant."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20  # how far down a spreadsheet's header may stand
+_SHORT_ADVICE = "Give each column a cell, even an empty one, and delete lines that are not rows."
+
+
+class Cell(NamedTuple):
+    column: str
+    value: object
+    written: str | None = None  # with the spaces before it, which `value` may leave out
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[Cell]
+
+
+class _Record(NamedTuple):
+    line: int
+    source: list[str]  # its lines
+    cells: list[str]
+
+
+def plain_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def csv_rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text, newline="").readlines()
+    titles, delimiter = _find_header(path, lines, needed)
+    header: list[str] = []
+    for record in _records(path, lines, titles, delimiter):
+        written = _with_spaces(record, delimiter)
+        if _names_all(record.cells, needed):  # again in joined files, perhaps in another order
+            header, is_spaced = record.cells, any(x.startswith(" ") for x in written[1:])
+            named = max(at + 1 for at, name in enumerate(header) if name.strip())
+        elif any(map(str.strip, written)):
+            if not named <= len(written) <= len(header):
+                fix = _quoting_advice(delimiter) if len(written) > len(header) else _SHORT_ADVICE
+                raise ValueError(
+                    f"{path}, line {record.line}: the header has {len(header)} cells, and this "
+                    f"row has {len(written)}. {fix}"
+                )
+            values = record.cells if is_spaced else written
+            yield Row(record.line, list(map(Cell, header, values, written)))
+
+
+def _quoting_advice(delimiter: str) -> str:
+    return f'Put text that holds {delimiter!r} or " in quotes, and double the quotes inside it.'
+
+
+def _names_all(cells: list[str], needed: Sequence[str]) -> bool:
+    return set(map(plain_name, needed)) <= set(map(plain_name, cells))
+
+
+def _find_header(path: Path, lines: list[str], needed: Sequence[str]) -> tuple[int, str]:
+    """The index of the first line that names the columns, and its delimiter."""
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            if _names_all(cells, needed):
+                return index, delimiter
+    raise ValueError(
+        f"{path} has no header with the columns {', '.join(needed)}. Line 1 is "
+        f"{lines[0][:80].rstrip()!r}. Add a header, or name yours: see --help."
+    )
+
+
+def _records(path: Path, lines: list[str], titles: int, delimiter: str) -> list[_Record]:
+    """From the header on."""
+    reader = csv.reader(lines[titles:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    records, start = [], titles
+    try:
+        for cells in reader:
+            records.append(_Record(start + 1, lines[start : titles + reader.line_num], cells))
+            start = titles + reader.line_num
+    except csv.Error as error:
+        if delimiter == "\t" and (unquoted := _unquoted_tsv(lines, titles)):
+            return unquoted
+        raise ValueError(
+            f"{path}, line {start + 1}: a quote opens a cell and doesn't end it ({error}). "
+            f"{_quoting_advice(delimiter)}"
+        ) from error
+    # Any other cell of several lines shows that a program wrote the file, and so quoted it rightly.
+    joined = [record for record in records if len(record.source) > 1]
+    if joined and all(_could_be_rows(record, lines[titles], delimiter) for record in joined):
+        first = joined[0]
+        raise ValueError(
+            f"{path}, line {first.line}: a quote joins this line and the next "
+            f"{len(first.source) - 1} into one row, but they look like rows of their own. "
+            f"{_quoting_advice(delimiter)} If they are one row, use JSON Lines."
+        )
+    return records
+
+
+def _unquoted_tsv(lines: list[str], titles: int) -> list[_Record] | None:
+    """Many TSV files have no quoting. None if this one has, or if a line is not a whole row."""
+    records = [
+        _Record(number, [line], [x.lstrip(" ") for x in line.rstrip("\r\n").split("\t")])
+        for number, line in enumerate(lines[titles:], titles + 1)
+        if line.strip()
+    ]
+    quoted = '"' in lines[titles] or any(
+        re.fullmatch(r'".*"".*"', cell) for record in records for cell in record.cells
+    )
+    return None if quoted or len({len(record.cells) for record in records}) > 1 else records
+
+
+def _could_be_rows(record: _Record, header: str, delimiter: str) -> bool:
+    """Whether it starts and ends with a line that would be a whole row without its stray quote."""
+    # In prose a space follows a comma. Between cells it does only if it does in the header.
+    is_prose = delimiter != "\t" and f"{delimiter} " not in header
+    border = re.compile(re.escape(delimiter) + ("(?! )" if is_prose else ""))
+    ends = record.source[0], record.source[-1]
+    return all(len(border.findall(line)) >= len(record.cells) - 1 for line in ends)
+
+
+def _with_spaces(record: _Record, delimiter: str) -> list[str]:
+    """Spaces before a quote are never text, so the first reading drops all. Others may be."""
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+        cells = next(csv.reader(record.source, delimiter=delimiter, quoting=quoting))
+        if [x.lstrip(" ") for x in cells] == [x.lstrip(" ") for x in record.cells]:
+            return cells
+    return record.cells
