@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import AutoConfig, AutoModelForSequenceClassification, EvalPrediction, Trainer
 
 from examples.common import command, encoder
-from examples.common.tables import read_table, without_zero_fraction
+from examples.common.tables import read_table
 from examples.common.training import train
 
 NO_VALUE = re.compile(r"NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
@@ -24,7 +24,8 @@ NO_VALUE = re.compile(r"NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets w
 def class_name(label: str) -> str:
     """Without the differences that can't be seen, or that programs make."""
     visible = "".join(x for x in label if unicodedata.category(x) != "Cf")
-    return without_zero_fraction(" ".join(unicodedata.normalize("NFC", visible).split()))
+    name = " ".join(unicodedata.normalize("NFC", visible).split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # pandas writes 1.0 in a column that had gaps
 
 
 def likely_meaning(name: str) -> str:

@@ -20,7 +20,7 @@ from transformers import AutoModelForQuestionAnswering, DataCollatorWithPadding,
 
 import lfattn
 from examples.common import command, encoder
-from examples.common.tables import AS_WRITTEN, read_table, without_zero_fraction
+from examples.common.tables import AS_WRITTEN, read_table
 from examples.common.text import with_plain_newlines
 from examples.common.training import train
 
@@ -34,9 +34,9 @@ def answer_range(row: dict[str, str]) -> tuple[int, int]:
     first = as_words.start() if as_words else context.find(answer)
     if first < 0:
         raise ValueError(f"{row['place']}: the context doesn't have {answer!r} anywhere.")
-    if not (given := without_zero_fraction(row["answer_start"])):
+    if not (given := row["answer_start"].strip()):
         return first, first + len(answer)
-    for start in meant_by(int(given), row) if given.isdecimal() else ():
+    for start in meant_by(given, row):
         if found := re.compile(rf"\s*({re.escape(answer)})").match(context, start):
             return found.span(1)
     raise ValueError(
@@ -45,9 +45,15 @@ def answer_range(row: dict[str, str]) -> tuple[int, int]:
     )
 
 
-def meant_by(offset: int, row: dict[str, str]) -> list[int]:
+def meant_by(given: str, row: dict[str, str]) -> list[int]:
     """It counts in the cell as written, or from before that gained \\r's or leading spaces."""
-    context = row["context"]
+    try:
+        number = float(given)  # pandas writes 7.0 in a column that has gaps
+    except ValueError:
+        return []
+    if not (0 <= number < 2**31 and number.is_integer()):
+        return []
+    context, offset = row["context"], int(number)
     written = row.get("context" + AS_WRITTEN) or context
     as_written = len(context) - len(with_plain_newlines(written[offset:]))
     return [max(as_written, 0), offset, offset + len(context) - len(context.lstrip(" "))]

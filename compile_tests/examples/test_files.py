@@ -91,7 +91,7 @@ def test_labels_that_look_alike_are_one_class(tmp_path):
 )
 @pytest.mark.parametrize("comma", [",", ", "])
 def test_answer_start_picks_the_second_anna(tmp_path, row, comma):
-    header = comma.join([*COLUMNS, "answer_start"])
+    header = comma.join([*COLUMNS, "Answer Start"])
     (tmp_path / "data").write_bytes(f"{header}\r\n{row}\r\n".encode())
     (found,) = read_table(tmp_path / "data", None, COLUMNS, ["answer_start"])
     start = found["context"].rindex("Anna")

@@ -30,7 +30,8 @@ class _Record(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    return name.strip().casefold()
+    """So that "Answer Start" is answer_start."""
+    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", "", name.strip().casefold())
 
 
 def csv_rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:

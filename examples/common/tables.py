@@ -45,11 +45,6 @@ def read_table(
     return Dataset.from_list(kept)
 
 
-def without_zero_fraction(text: str) -> str:
-    """pandas writes 7.0 for 7 in a column that has gaps."""
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text.strip())
-
-
 def _cell(place: str, row: Row, name: str) -> Cell:
     found = [x for x in row.cells if plain_name(x.column) == plain_name(name)] or [Cell(name, None)]
     if len(found) > 1:
