@@ -60,6 +60,11 @@ def _prepare(like: Tensor, load: Callable[[_ForDevice], None]) -> None:
         raise BackendError(
             "The tvm backend has no float64 kernels. Use float32, or LFATTN_BACKEND=chunks."
         )
+    if like.is_cpu and not toolchain.is_supported_platform():
+        raise BackendError(
+            "The tvm backend's CPU kernels run on Linux (x86-64 and ARM) and on Apple silicon "
+            "only. Use LFATTN_BACKEND=chunks, which is what auto picks here."
+        )
     if like.is_cpu and not toolchain.has_compiler():
         raise BackendError(
             f"The tvm backend needs TVM, which is not installed. Run {toolchain.INSTALL}, "

@@ -7,7 +7,18 @@ from typing import Any
 
 import torch
 
-from benchmarks import features, gpu, headline, host, limits, models, record, scaling, short
+from benchmarks import (
+    distributed,
+    features,
+    gpu,
+    headline,
+    host,
+    limits,
+    models,
+    record,
+    scaling,
+    short,
+)
 from benchmarks.race import progress
 from benchmarks.workload import Workload
 
@@ -19,6 +30,7 @@ SUITES: dict[str, Any] = {
     "models": models,
     "short": short,
     "host": host,
+    "distributed": distributed,
     "gpu": gpu,
 }
 
@@ -37,7 +49,11 @@ def main() -> None:
         parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     base = Workload(device, options.dtype or ("float32" if device == "cpu" else "bfloat16"))
-    can_run = {"gpu": device == "cuda", "host": importlib.util.find_spec("triton") is not None}
+    can_run = {
+        "gpu": device == "cuda",
+        "host": importlib.util.find_spec("triton") is not None,
+        "distributed": device == "cpu",
+    }
     for name in options.suites or [x for x in SUITES if can_run.get(x, True)]:
         progress(f"{name}: {SUITES[name].__doc__}")
         results = SUITES[name].measure(base, options.rounds)

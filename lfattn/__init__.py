@@ -1,7 +1,12 @@
 """Longformer attention (sliding window, dilation, global tokens) as a PyTorch custom op."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+# In a zip of the repo, or a checkout without links, backends/ and kernels/ lie only beside us.
+if not Path(__file__).with_name("backends").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 from lfattn import flops
 from lfattn.backends.selection import use_backend

@@ -100,7 +100,7 @@ def test_install(route, repository, tmp_path):
         assert printed == f"lfattn {found.version}\n"
 
 
-@pytest.mark.parametrize("route", [checkout])
+@pytest.mark.parametrize("route", [checkout, checkout_without_links])
 def test_editable_install(route, repository, tmp_path):
     source, target = route(repository, tmp_path), tmp_path / "site"
     call(*PIP, "--target", target, "--editable", source, cwd=tmp_path)
@@ -114,7 +114,7 @@ print(importlib.util.find_spec("backends"), importlib.util.find_spec("examples")
     assert python("-c", code, cwd=tmp_path, path=[target]) == "None None\n"
 
 
-@pytest.mark.parametrize("route", [checkout])
+@pytest.mark.parametrize("route", [checkout, checkout_without_links])
 def test_a_checkout_runs_with_nothing_installed(route, repository, tmp_path):
     """As `make gpu-check` needs, and the recipes, where the checkout hides an installed lfattn."""
     source = route(repository, tmp_path)

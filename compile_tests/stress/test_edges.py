@@ -86,6 +86,35 @@ def test_scores_past_the_range_of_float16(subject, sign):
         torch.testing.assert_close(found[which], expected[which], atol=0.03, rtol=0.03)
 
 
+@every_subject
+@pytest.mark.parametrize("kind", ["table", "content"])
+@pytest.mark.parametrize("extreme", [torch.finfo().min, torch.finfo().max, -1e30], ids=str)
+def test_a_bias_at_the_edge_of_float32(subject, kind, extreme):
+    """Only -inf hides a key. The last row sees no key but those with this bias."""
+
+    def attend():
+        table = torch.tensor([extreme, extreme, 0.0])
+        sides = table.expand(2, 2, 20, 3), torch.zeros(2, 2, 20, 3)
+        content = lfattn.ContentBias(*sides, torch.arange(3))
+        return with_gradients(inputs, bias=table.expand(2, 3) if kind == "table" else content)
+
+    with subject.running():
+        inputs = qkv()
+        out, *grads = attend()
+        with lfattn.use_backend("dense"):
+            expected, *_ = attend()
+    torch.testing.assert_close(out, expected)
+    assert all(x.isfinite().all() for x in grads)
+
+
+@every_subject
+def test_a_scale_whose_ratio_to_the_softcap_overflows(subject):
+    with subject.running():
+        query, key, value = qkv()
+        found = lfattn.sliding_window(query * 0, key, value, 8, scale=1e30, softcap=1e-10)
+        torch.testing.assert_close(found, lfattn.sliding_window(query * 0, key, value, 8))
+
+
 def test_limits_are_refused_before_anything_is_allocated():
     def blank(length, size=8):
         return [torch.zeros(()).expand(1, 1, length, size)] * 3

@@ -33,7 +33,7 @@ from lfattn.kernels.triton.split import count_splits, is_last, split_of, store_p
 from lfattn.kernels.triton.tables import is_global
 
 # An infinite lse makes a row's weights zero, which drops the row with no mask.
-ORDINARY_LSE = tl.constexpr(0)  # in base 2; infinite for global and padded rows
+ORDINARY_LSE = tl.constexpr(0)  # in the scores' base; infinite for global and padded rows
 GLOBAL_LSE = tl.constexpr(1)  # the same, but finite for global rows
 DELTA = tl.constexpr(2)  # out . grad_out - grad_lse
 NUM_STATISTICS = tl.constexpr(3)
@@ -66,7 +66,9 @@ def _row_statistics(program, rows, config: tl.constexpr):
     if p.grad_lse is not None:
         delta -= tl.load(p.grad_lse + row, rows.valid, 0.0)
     lse = tl.load(p.lse + row, rows.valid, float("inf"))
-    return grad_out, tl.where(lse == -float("inf"), float("inf"), lse * LOG2_E), delta
+    if config.scale_in_exp:
+        lse *= LOG2_E
+    return grad_out, tl.where(lse == -float("inf"), float("inf"), lse), delta
 
 
 @triton.jit

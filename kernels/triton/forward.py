@@ -23,11 +23,12 @@ from lfattn.kernels.triton.memory import (
     store_tile,
     zero_tile,
 )
-from lfattn.kernels.triton.scores import LN_2, dropout_keys, kept, product, score
+from lfattn.kernels.triton.scores import LN_2, dropout_keys, exp, kept, product, score
 from lfattn.kernels.triton.split import count_splits, is_last, load_partial, split_of, store_partial
 from lfattn.kernels.triton.tables import is_global
 
-LOWEST = tl.constexpr(-3e38)  # a finite row_max, so that no row computes inf - inf
+# float32's lowest. A finite row_max, so that no row computes inf - inf.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class Queries(NamedTuple):
@@ -60,7 +61,8 @@ def _online_softmax_step(state, queries, program, tile, config: tl.constexpr):
     dots = product(queries.query, tl.trans(key), None, config)  # (tile_m, tile_n)
     scores, factor, _ = score(program, dots, i, j, tile, config)
     row_max = tl.maximum(old_max, tl.max(scores, 1) * factor)
-    weights, rescale = tl.exp2(scores * factor - row_max[:, None]), tl.exp2(old_max - row_max)
+    weights = exp(scores * factor - row_max[:, None], config)
+    rescale = exp(old_max - row_max, config)
     row_sum = row_sum * rescale + tl.sum(weights, 1)
     if config.has_dropout:
         weights = tl.where(kept(program, queries.dropout_keys, i, j), weights, 0.0)
@@ -76,7 +78,8 @@ def _epilogue(program, state, rows, wanted, config: tl.constexpr):
     out = tl.where(found[:, None], acc * (program.problem.dropout_scale / row_sum)[:, None], 0.0)
     head = head_of(program.pointers.out, program.problem.strides.out, program.batch, program.head)
     store_tile(head, rows, wanted, out, config.head_dim_v)
-    lse = tl.where(found, (row_max + tl.log2(row_sum)) * LN_2, -float("inf"))
+    lse = (row_max + tl.log2(row_sum)) * LN_2 if config.scale_in_exp else row_max + tl.log(row_sum)
+    lse = tl.where(found, lse, -float("inf"))
     tl.store(program.pointers.lse + first_row(program) + rows.position, lse, wanted)
 
 
@@ -90,7 +93,7 @@ def _combine(program, split, rows, config: tl.constexpr):
         split_sum = tl.ravel(load_partial(program, slot, rows, dim + 1, 1, config))
         split_acc = load_partial(program, slot, rows, 0, dim, config)
         new_max = tl.maximum(row_max, split_max)
-        rescale, weight = tl.exp2(row_max - new_max), tl.exp2(split_max - new_max)
+        rescale, weight = exp(row_max - new_max, config), exp(split_max - new_max, config)
         acc = acc * rescale[:, None] + split_acc * weight[:, None]
         row_max, row_sum = new_max, row_sum * rescale + split_sum * weight
     return acc, row_max, row_sum

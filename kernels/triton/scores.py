@@ -1,4 +1,8 @@
-"""From a tile of dot products to scores and dropout. Scores are in base 2: times log2(e)."""
+"""From a tile of dot products to scores and dropout.
+
+Where the scale rides in the exp, scores are in base 2: times log2(e). Elsewhere they are natural,
+since that factor would overflow a bias such as `finfo.min`.
+"""
 
 import math
 
@@ -18,6 +22,12 @@ SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 @triton.jit
 def product(a, b, acc, config: tl.constexpr):
     return tl.dot(a.to(b.dtype), b, acc, input_precision=config.precision)
+
+
+@triton.jit
+def exp(x, config: tl.constexpr):
+    """In the scores' base."""
+    return tl.exp2(x) if config.scale_in_exp else tl.exp(x)
 
 
 @triton.jit
@@ -47,15 +57,17 @@ def score(program, dots, i, j, tile, config: tl.constexpr):
     if config.scale_in_exp:
         scores, factor = dots, problem.scale * LOG2_E
     elif config.has_softcap:
-        bent = _tanh(dots * (problem.scale / problem.softcap))
-        scores, slope = bent * (problem.softcap * LOG2_E), 1 - bent * bent
+        # An infinite ratio would make NaN of a dot product of 0.
+        ratio = tl.minimum(tl.maximum(problem.scale / problem.softcap, -3e38), 3e38)
+        bent = _tanh(dots * ratio.to(tl.float32))
+        scores, slope = bent * problem.softcap, 1 - bent * bent
     else:
-        scores = dots * (problem.scale * LOG2_E)
+        scores = dots * problem.scale
     if program.pointers.bias is not None:
         row = program.pointers.bias + program.head.to(tl.int64) * (2 * program.sizes.bias_reach + 1)
-        scores += tl.load(row + bias_column(program, j - i)).to(tl.float32) * LOG2_E
+        scores += tl.load(row + bias_column(program, j - i)).to(tl.float32)
     if config.has_content:
-        scores += content_bias.terms(program, i, j) * LOG2_E
+        scores += content_bias.terms(program, i, j)
     return apply_mask(scores, tile), factor, slope
 
 
@@ -98,7 +110,7 @@ def kept(program, keys, i, j):
 def gradients(program, dots, grad_weights, i, j, tile, lse, delta, keys, config: tl.constexpr):
     """(weights after dropout, the scores' gradient, the same before the softcap)."""
     scores, factor, slope = score(program, dots, i, j, tile, config)
-    weights = tl.exp2(scores * factor - lse)
+    weights = exp(scores * factor - lse, config)
     used = weights
     if config.has_dropout:
         dropout_scale = tl.where(kept(program, keys, i, j), program.problem.dropout_scale, 0.0)

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import sys
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import ModuleType
 
 RELEASE = "0.27"
 INSTALL = "pip install 'apache-tvm>=0.27,<0.28'"
+_PLATFORMS = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}
 
 
 class BuildLock:
@@ -38,6 +40,11 @@ LOCK = BuildLock()
 @functools.cache
 def has_compiler() -> bool:
     return importlib.util.find_spec("tvm") is not None
+
+
+def is_supported_platform() -> bool:
+    """Whether TVM has a wheel here that our CPU kernels can use, as in pyproject.toml."""
+    return (sys.platform, platform.machine()) in _PLATFORMS
 
 
 def compiler_version() -> str:
