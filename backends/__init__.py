@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from lfattn.band import Product
-from lfattn.call import Call, Gradients, Plan, Result, Upstream
+from lfattn.core.band import Product
+from lfattn.core.call import Call, Gradients, Plan, Result, Upstream
 
 
 class Backend(Protocol):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lfattn.backends import piecewise
-from lfattn.backends.capture import refuse_capture
-from lfattn.backends.pieces import ROWS, SCORES, Cutter, Piece, head_runs, split
-from lfattn.band import Product
-from lfattn.call import Call, Gradients, Result, Upstream
+from lfattn.backends.common import piecewise
+from lfattn.backends.common.capture import refuse_capture
+from lfattn.backends.common.partition import ROWS, SCORES, Cutter, Piece, head_runs, split
+from lfattn.core.band import Product
+from lfattn.core.call import Call, Gradients, Result, Upstream
 
 
 def prepare(call: Call, backward: bool) -> None:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lfattn.backends import bias as bias_table
-from lfattn.backends.capture import refuse_capture_of_buckets
-from lfattn.call import QKV, Call, ContentBias, Gradients, Result, Upstream
-from lfattn.dispatch import torch_func_enabled
-from lfattn.errors import BackendError
+from lfattn.backends.common import bias as bias_table
+from lfattn.backends.common.capture import refuse_capture_of_buckets
+from lfattn.core.call import QKV, Call, ContentBias, Gradients, Result, Upstream
+from lfattn.core.dispatch import torch_func_enabled
+from lfattn.core.errors import BackendError
 
 MAX_SCORES = 2**28  # 1 GiB in float32, of which the backward holds about ten
 
@@ -132,11 +132,13 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     if not upstream.wants_bias:
         inputs.pop("bias", None)
     if call.content is not None:
-        inputs["content"] = call.content[:2]
+        inputs["content"] = call.content.sides
 
     def attend_to(values: dict[str, Any]) -> Result:
         if call.content is not None:
-            values = values | {"content": ContentBias._make((*values["content"], call.content[2]))}
+            values = values | {
+                "content": ContentBias._make((*values["content"], call.content.buckets))
+            }
         return attend(call._replace(**values))
 
     # Autograd is switched off inside an op; torch.func brings its own.

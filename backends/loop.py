@@ -2,10 +2,10 @@
 
 import torch
 
-from lfattn.backends.capture import refuse_capture
-from lfattn.backends.composition import Composition
-from lfattn.band import Product
-from lfattn.call import Call
+from lfattn.backends.common.capture import refuse_capture
+from lfattn.backends.common.composition import Composition
+from lfattn.core.band import Product
+from lfattn.core.call import Call
 
 
 def prepare(call: Call, backward: bool) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lfattn.call import Plan
-from lfattn.dispatch import is_profiling
-from lfattn.errors import BrokenBackendError
+from lfattn.core.call import Plan
+from lfattn.core.dispatch import is_profiling
+from lfattn.core.errors import BrokenBackendError
 
 MAX_PLANS = 1024  # The oldest goes first, and if it comes again costs what a new length does.
 _NUMBERS = frozenset({int, bool, float})

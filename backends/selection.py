@@ -19,12 +19,12 @@ from lfattn.backends import (
     triton,
     tvm,
 )
-from lfattn.band import Product
-from lfattn.call import QKV, Call, Gradients, Result, Upstream
-from lfattn.checks import check_buckets
-from lfattn.dispatch import is_profiling
-from lfattn.errors import BackendError, BrokenBackendError
-from lfattn.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
+from lfattn.core.band import Product
+from lfattn.core.call import QKV, Call, Gradients, Result, Upstream
+from lfattn.core.checks import check_buckets
+from lfattn.core.dispatch import is_profiling
+from lfattn.core.errors import BackendError, BrokenBackendError
+from lfattn.core.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
 
 _BACKENDS: dict[str, Backend] = {
     "triton": triton,
@@ -87,7 +87,7 @@ def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
             QKV(*map(torch.zeros_like, call.qkv)),
             call.global_qkv and QKV(*map(torch.zeros_like, call.global_qkv)),
             torch.zeros_like(call.bias) if upstream.wants_bias and call.bias is not None else None,
-            call.content and tuple(map(torch.zeros_like, call.content[:2])),
+            call.content and tuple(map(torch.zeros_like, call.content.sides)),
         )
 
     def run(name: str, backend: Backend, call: Call) -> Gradients:

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lfattn.call import QKV, Call, ContentBias, Gradients, Plan, Result, Upstream
-from lfattn.checks import check_buckets
-from lfattn.errors import BackendError, BrokenBackendError
+from lfattn.core.call import QKV, Call, ContentBias, Gradients, Plan, Result, Upstream
+from lfattn.core.checks import check_buckets
+from lfattn.core.errors import BackendError, BrokenBackendError
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 
 _OTHERWISE = "or use LFATTN_BACKEND=chunks"
@@ -54,10 +54,15 @@ def forward_and_plan(call: Call) -> tuple[Result, Plan]:
 def backward_and_plan(call: Call, upstream: Upstream) -> tuple[Gradients, Plan]:
     with _importing():
         from lfattn.kernels.triton import passes
-    grads, plan = _run(*passes.backward(call, upstream).finish())
-    bias = grads.pop() if upstream.wants_bias and call.bias is not None else None
-    global_qkv, content = call.global_qkv and QKV(*grads[3:6]), call.content and tuple(grads[-2:])
-    return Gradients(QKV(*grads[:3]), global_qkv, bias, content), plan
+    results, plan = _run(*passes.backward(call, upstream).finish())
+    take = iter(results).__next__  # they come in the order of the backward op's
+    grads = Gradients(
+        qkv=QKV(take(), take(), take()),
+        global_qkv=call.global_qkv and QKV(take(), take(), take()),
+        content=call.content and (take(), take()),
+        bias=take() if upstream.wants_bias and call.bias is not None else None,
+    )
+    return grads, plan
 
 
 @functools.cache

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import Backend, BandedBackend
-from lfattn.band import Product
-from lfattn.call import Call, Gradients, Result, Upstream
-from lfattn.errors import BackendError, BrokenBackendError
+from lfattn.backends.common.capture import refuse_capture
+from lfattn.backends.common.composition import Composition
+from lfattn.core.band import MODES, Product
+from lfattn.core.call import Call, Gradients, Result, Upstream
+from lfattn.core.errors import BackendError, BrokenBackendError
 from lfattn.kernels.tvm import toolchain
+from lfattn.kernels.tvm.cuda.interface import Variant
 
 
 class _ForDevice(Backend, BandedBackend, Protocol):
@@ -42,12 +45,39 @@ def multiply(product: Product) -> None:
 def for_device(kind: str) -> _ForDevice:
     """Imported on first use, since each needs libraries that may be missing."""
     if kind == "cuda":
-        from lfattn.backends import tvm_cuda
+        return _OnCuda()
+    from lfattn.kernels.tvm.cpu import passes
 
-        return tvm_cuda
-    from lfattn.backends import tvm_cpu
+    return passes
 
-    return tvm_cpu
+
+class _OnCuda:
+    """The `diagonal_mm` kernel, and attention composed from it."""
+
+    def __init__(self) -> None:
+        from lfattn.kernels.tvm.cuda import launch
+
+        self._launch, self._composition = launch, Composition(launch.multiply, keeps_half=True)
+
+    def prepare(self, call: Call, backward: bool) -> None:
+        refuse_capture("tvm", call)
+        query = call.qkv.query
+        for mode in MODES:
+            if backward or mode != "transposed":
+                self._launch.kernel(Variant.of(mode, query.dtype, torch.float32), query.device)
+
+    def prepare_product(self, product: Product) -> None:
+        variant = Variant.of(product.mode, product.a.dtype, product.out.dtype)
+        self._launch.kernel(variant, product.a.device)
+
+    def forward(self, call: Call) -> Result:
+        return self._composition.forward(call)
+
+    def backward(self, call: Call, upstream: Upstream) -> Gradients:
+        return self._composition.backward(call, upstream)
+
+    def multiply(self, product: Product) -> None:
+        self._launch.multiply(product)
 
 
 def _prepare(like: Tensor, load: Callable[[_ForDevice], None]) -> None:

@@ -9,12 +9,14 @@ import torch
 
 from benchmarks import (
     distributed,
+    exported,
     features,
     gpu,
     headline,
     host,
     limits,
     models,
+    padding,
     record,
     scaling,
     short,
@@ -29,6 +31,8 @@ SUITES: dict[str, Any] = {
     "limits": limits,
     "models": models,
     "short": short,
+    "padding": padding,
+    "onnx": exported,
     "host": host,
     "distributed": distributed,
     "gpu": gpu,

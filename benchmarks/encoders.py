@@ -34,7 +34,8 @@ def build(model_type: str, w: Workload, **settings: Any) -> PreTrainedModel:
         model: PreTrainedModel = AutoModel.from_config(
             AutoConfig.for_model(model_type, **sizes | settings)
         )
-    return model.to(w.torch_dtype).eval()  # type: ignore[arg-type]
+    model.to(w.torch_dtype).eval()
+    return model
 
 
 def text(w: Workload, *lengths: int) -> dict[str, Tensor]:

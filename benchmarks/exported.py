@@ -14,7 +14,7 @@ import lfattn
 from benchmarks import encoders, turns, workers
 from benchmarks.race import progress
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 
 @torch.no_grad()

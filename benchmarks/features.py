@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.contenders import BLOCKED_SDPA, PLAIN_SDPA, ours
 from benchmarks.race import PASSES, Entry, entries, progress, race
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 
 def measure(base: Workload, rounds: int) -> dict[str, Any]:

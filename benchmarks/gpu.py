@@ -10,7 +10,7 @@ from benchmarks.contenders import CUDNN, FLASH, FLEX, FLEX_64, LONGFORMER, ours
 from benchmarks.memory import peak_memory
 from benchmarks.race import PASSES, best_times, checked, entries, progress
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 LEAD = ours("triton")
 RIVALS = (CUDNN, FLEX, FLEX_64, FLASH, LONGFORMER, ours("tvm"))

@@ -6,36 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModel
 
 import lfattn
-from benchmarks import gpu, timing
+from benchmarks import encoders, gpu, timing
 from benchmarks.race import PASSES, progress, seconds_of
 from benchmarks.workload import Workload
-from lfattn.selftest import TOLERANCE
-from lfattn.table import format_table
+from lfattn.core.table import format_table
+from lfattn.tools.selftest import TOLERANCE
 
-_DEBERTA_V3 = {
-    "relative_attention": True,
-    "position_buckets": 256,
-    "max_relative_positions": 512,
-    "pos_att_type": ["p2c", "c2p"],
-    "position_biased_input": False,
-    "share_att_key": True,
-    "norm_rel_ebd": "layer_norm",
-}
 # Stock RoBERTa and DeBERTa attend fully, so patching changes what they compute.
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Longformer": ("longformer", {}),
-    "RoBERTa": ("roberta", {}),
-    "DeBERTa-v3": ("deberta-v2", _DEBERTA_V3),
-}
+MODELS = {"Longformer": "longformer", "RoBERTa": "roberta", "DeBERTa-v3": "deberta-v2"}
 
 
 def measure_one(name: str, w: Workload, rounds: int, layers: int = 12) -> dict[str, Any]:
     """`w` gives the input's shape, the heads and the window. Its defaults make a base model."""
     progress(name)
-    stock = _model(name, w, layers)
+    sizes = {"num_hidden_layers": layers, "max_position_embeddings": w.length + 2}
+    stock = encoders.build(MODELS[name], w, **sizes)
     patched = lfattn.patch(copy.deepcopy(stock), window=w.window)
     ids = torch.randint(5, 1000, (w.batch, w.length), device=w.device)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -68,24 +55,6 @@ def report(results: list[dict[str, Any]]) -> str:
             label = "{model}, B={batch}, N={length}".format(**result)
             table += gpu.compared(f"{label}, {which}", times, "patched")
     return format_table(table)
-
-
-def _model(name: str, w: Workload, layers: int) -> Any:
-    model_type, settings = MODELS[name]
-    config = AutoConfig.for_model(
-        model_type,
-        num_hidden_layers=layers,
-        num_attention_heads=w.heads,
-        hidden_size=w.heads * w.size,
-        intermediate_size=4 * w.heads * w.size,
-        vocab_size=1000,
-        max_position_embeddings=w.length + 2,
-        **settings,
-        **({"attention_window": w.window} if model_type == "longformer" else {}),
-    )
-    torch.manual_seed(0)
-    with torch.device(w.device):
-        return AutoModel.from_config(config).to(w.torch_dtype)
 
 
 def _steps(model: Any, inputs: dict[str, Tensor]) -> dict[str, Callable[[], Any]]:

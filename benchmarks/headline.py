@@ -8,7 +8,7 @@ import torch
 from benchmarks.contenders import BLOCKED_SDPA, DENSE_SDPA, FLEX, LONGFORMER, ours
 from benchmarks.race import PASSES, entries, only, timings
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 FORWARDS = {"forward": 1, "training": 3.5}  # a backward counts as 2.5 forwards
 

@@ -11,7 +11,7 @@ from benchmarks.contenders import ours
 from benchmarks.memory import peak_memory
 from benchmarks.race import PASSES, Entry, progress, race
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 _FIRST_CALL = """
 import time, torch

@@ -17,12 +17,12 @@ def peak_memory(field: Sequence[Entry]) -> dict[str, dict[str, int]]:
         with contextlib.suppress(*CANNOT), lfattn.use_backend(contender.backend):
             for which, step in steps(contender, contender.task(workload)).items():
                 step()
-                peak = _peak(step, workload.device)
-                least[which][name] = min(least[which].get(name, peak), peak)
+                used = peak(step, workload.device)
+                least[which][name] = min(least[which].get(name, used), used)
     return least
 
 
-def _peak(step: Step, device: str) -> int:
+def peak(step: Step, device: str) -> int:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -16,7 +16,7 @@ import lfattn
 from benchmarks import encoders, memory, turns, workers
 from benchmarks.race import progress, seconds_of
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 
 @torch.no_grad()

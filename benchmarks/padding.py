@@ -11,7 +11,7 @@ import lfattn
 from benchmarks import encoders, turns
 from benchmarks.race import PASSES, progress, seconds_of
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 _SHARES = {"half padding": (1, 1 / 2, 3 / 8, 1 / 8), "no padding": (1, 1)}  # of the longest
 

@@ -15,8 +15,8 @@ import lfattn
 from benchmarks.contenders import Contender, ours
 from benchmarks.timing import wait_for
 from benchmarks.workload import Workload
-from lfattn.errors import BrokenBackendError
-from lfattn.selftest import TOLERANCE
+from lfattn.core.errors import BrokenBackendError
+from lfattn.tools.selftest import TOLERANCE
 
 PASSES = ("forward", "training")  # training is forward and backward
 CANNOT = (NotImplementedError, lfattn.BackendError, torch.OutOfMemoryError)

@@ -9,7 +9,7 @@ from benchmarks.memory import peak_memory
 from benchmarks.race import PASSES, entries, progress, race
 from benchmarks.workload import Workload
 from lfattn.backends.selection import NAMES
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
 PATIENCE = 1.5  # seconds for a forward and backward, past which a contender tries no longer input

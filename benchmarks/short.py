@@ -10,7 +10,7 @@ import lfattn
 from benchmarks import encoders, turns
 from benchmarks.models import timer
 from benchmarks.workload import Workload
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 _POSITIONS = {"bert": 512, "mpnet": 514, "deberta-v2": 512}
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lfattn.flops import band_scores
-from lfattn.pattern import Pattern
+from lfattn.core.pattern import Pattern
+from lfattn.ops.flops import band_scores
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -23,14 +23,14 @@ PARTS = {
     ),
     "chunks": (
         [_OP, "-k", "chunks"],
-        ("edge off by one", "backends/pieces.py", "(ahead >= -left", "(ahead > -left"),
+        ("edge off by one", "backends/common/partition.py", "(ahead >= -left", "(ahead > -left"),
         (
             "global counted twice",
-            "backends/pieces.py",
+            "backends/common/partition.py",
             "= ~self.tokens.globals.mask",
             "= self.tokens.globals.mask | True",
         ),
-        ("padding ignored", "backends/pieces.py", "else others & real", "else others"),
+        ("padding ignored", "backends/common/partition.py", "else others & real", "else others"),
     ),
     "tvm cpu": (
         [_OP, "-k", "tvm and not cuda"],
@@ -137,7 +137,7 @@ PARTS = {
         ("first key lost", "kernels/tvm/cuda/product.py", "all_of(slot >= 0,", "all_of(slot > 0,"),
         (
             "global counted twice",
-            "backends/composition.py",
+            "backends/common/composition.py",
             "cutter.ordinary, cutter.ordinary",
             "cutter.ordinary, cutter.tokens.real",
         ),

@@ -18,7 +18,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 import lfattn
 from examples.common import command, text
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 MASKED_SHARE = 0.15
 

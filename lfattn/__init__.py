@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 if not Path(__file__).with_name("backends").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-from lfattn import flops
 from lfattn.backends.selection import use_backend
-from lfattn.call import ContentBias
-from lfattn.diagonal import diagonal_mm
-from lfattn.errors import BackendError, UnsupportedModelError
-from lfattn.functional import sliding_window
-from lfattn.on_import import on_import
-from lfattn.onnx import exporters
-from lfattn.plot import plot_pattern
+from lfattn.core import moved
+from lfattn.core.call import ContentBias
+from lfattn.core.errors import BackendError, UnsupportedModelError
+from lfattn.core.on_import import on_import
+from lfattn.ops import flops
+from lfattn.ops.diagonal import diagonal_mm
+from lfattn.ops.functional import sliding_window
+from lfattn.ops.onnx import exporters
+from lfattn.tools.plot import plot_pattern
 
 if TYPE_CHECKING:
     from lfattn.hf import (
@@ -51,8 +52,9 @@ def _install(module: str) -> None:
     importlib.import_module(module).install()
 
 
+moved.install()
 on_import("torch.utils.flop_counter", flops.register)
-on_import("torch.distributed.tensor", lambda: importlib.import_module("lfattn.sharding"))
+on_import("torch.distributed.tensor", lambda: importlib.import_module("lfattn.ops.sharding"))
 on_import("torch.onnx", exporters.register_refusals)
 on_import("torch.onnx._internal.exporter._core", exporters.register)
 # So that patched checkpoints load through these libraries' own functions.
@@ -64,6 +66,8 @@ def __getattr__(name: str) -> Any:
     # The public names that are not bound above need transformers, which is slow to import.
     if name in __all__:
         return getattr(importlib.import_module("lfattn.hf"), name)
+    if (new_name := moved.NEW_NAMES.get(f"lfattn.{name}")) is not None:
+        return importlib.import_module(new_name)
     raise AttributeError(f"module 'lfattn' has no attribute {name!r}")
 
 

@@ -1,3 +1,3 @@
-from lfattn.cli import main
+from lfattn.tools.cli import main
 
 main()

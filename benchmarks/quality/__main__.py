@@ -21,7 +21,7 @@ from benchmarks.quality.tagging import Tagging
 from benchmarks.quality.task import LONGEST, Method, Task
 from benchmarks.race import progress
 from examples.common import command, text
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 TASKS: dict[str, type[Task[Any]]] = {
     "reranking": Reranking,

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 import lfattn
 from compile_tests.support.strategies import cases
 from compile_tests.support.tools import backends_used, qkv
-from lfattn.backends import native_half
-from lfattn.selftest import Sample, compare
+from lfattn.backends.common import native_half
+from lfattn.tools.selftest import Sample, compare
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 import lfattn
 from compile_tests.support.tools import backends_used, qkv
 from lfattn.backends import chunks, selection
-from lfattn.call import QKV, Call, Masks, Upstream
+from lfattn.core.call import QKV, Call, Masks, Upstream
+from lfattn.core.pattern import Pattern
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu import library
-from lfattn.pattern import Pattern
 
 
 def step(**options):

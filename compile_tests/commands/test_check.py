@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lfattn.backends import chunks
-from lfattn.cli import main
-from lfattn.commands import check
-from lfattn.selftest import TOLERANCE, Case, Sample, compare, errors
+from lfattn.tools.cli import main
+from lfattn.tools.commands import check
+from lfattn.tools.selftest import TOLERANCE, Case, Sample, compare, errors
 
 
 def test_reports_each_backend(capsys):

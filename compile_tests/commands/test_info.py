@@ -11,7 +11,7 @@ import transformers
 import lfattn
 from compile_tests.support.models import saved, tiny
 from compile_tests.support.tools import ROOT, run_python
-from lfattn.cli import main
+from lfattn.tools.cli import main
 
 CHECKPOINTS = ROOT / "compile_tests" / "models" / "checkpoints"
 WITHOUT_ANY_COMPILER = """
@@ -19,7 +19,7 @@ WITHOUT_ANY_COMPILER = """
     sys.modules.update(dict.fromkeys(["tvm", "tvm_ffi", "triton"]))  # so they can't be imported
     import torch, lfattn
     from compile_tests.support.models import tiny, tokens
-    from lfattn.cli import main
+    from lfattn.tools.cli import main
     model = lfattn.patch(tiny("roberta"), window=8)
     model(**tokens(100)).last_hidden_state.sum().backward()
     main(["info"])

@@ -9,7 +9,8 @@ from torch._inductor.utils import get_first_incompatible_cudagraph_node
 import lfattn
 from compile_tests.support.interpreter import interpreted
 from compile_tests.support.tools import qkv
-from lfattn.backends import capture, triton
+from lfattn.backends import triton
+from lfattn.backends.common import capture
 
 FIRST = (torch.arange(20) == 0).expand(2, -1)
 

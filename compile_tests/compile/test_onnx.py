@@ -10,8 +10,8 @@ import torch
 
 import lfattn
 from compile_tests.support.tools import qkv, run_python
-from lfattn.call import Masks
-from lfattn.selftest import PROJECTIONS, TOLERANCE, Case, Sample, errors
+from lfattn.core.call import Masks
+from lfattn.tools.selftest import PROJECTIONS, TOLERANCE, Case, Sample, errors
 
 HUGE = (2**31, 2**31)
 _MASKS = {"padding_share": 0.1, "ragged": True, "global_share": 0.1}

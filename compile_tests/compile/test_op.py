@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import lfattn
 from compile_tests.support.tools import qkv, run_python
 from lfattn.backends import dense
-from lfattn.call import QKV, Call
-from lfattn.pattern import Pattern
+from lfattn.core.call import QKV, Call
+from lfattn.core.pattern import Pattern
 
 OP = torch.ops.lfattn.sliding_window.default
 

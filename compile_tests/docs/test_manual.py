@@ -12,7 +12,7 @@ import torch
 import lfattn
 from compile_tests.support.tools import ROOT, run_python
 from examples.common import command
-from lfattn import cli
+from lfattn.tools import cli
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}

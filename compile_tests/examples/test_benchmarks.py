@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from benchmarks import contenders, features, headline, memory, race, scaling
+from benchmarks import (
+    contenders,
+    exported,
+    features,
+    headline,
+    memory,
+    models,
+    padding,
+    race,
+    scaling,
+)
 from benchmarks.workload import Workload
 
 TINY = Workload(heads=2, length=256, size=16, window=64, globals=2)
@@ -55,3 +65,11 @@ def test_the_cpu_kernels_scratch_is_less_than_a_query():
     query = 12 * 4096 * 64 * 4
     assert query < peaks["forward"]["lfattn tvm"] < 2 * query
     assert 4 * query < peaks["training"]["lfattn tvm"] < 5 * query
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_whole_models():
+    few = {"num_hidden_layers": 1, "vocab_size": 1000, "pad_token_id": 0}
+    assert "times the FLOPs" in models.report(models.measure(TINY, 1, **few))
+    assert "half padding, training" in padding.report(padding.measure(TINY, 1))
+    assert "MiB" in exported.report(exported.measure(TINY, 1, **few))

@@ -19,7 +19,7 @@ from benchmarks.workload import Workload
 from compile_tests.gpu import sanitizer
 from compile_tests.support.rehearsal import gpu_stand_ins
 from compile_tests.support.tools import ROOT, time_limit
-from lfattn.table import format_table
+from lfattn.core.table import format_table
 
 TESTS = (
     "compile_tests/semantics/test_properties.py",

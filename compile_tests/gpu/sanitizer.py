@@ -14,7 +14,7 @@ import torch
 
 from compile_tests.support.backends import DEVICE, SUBJECTS
 from compile_tests.support.tools import ROOT, time_limit
-from lfattn.selftest import Case, Sample, compare
+from lfattn.tools.selftest import Case, Sample, compare
 
 # Each is a tool and a backend. Only the TVM kernels have barriers that were placed by hand.
 RUNS = (("memcheck", "triton"), ("memcheck", "tvm"), ("racecheck", "tvm"), ("synccheck", "tvm"))

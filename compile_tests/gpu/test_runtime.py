@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import lfattn
 from compile_tests.support.backends import DEVICE, SUBJECTS
 from compile_tests.support.tools import backends_used, qkv
-from lfattn.selftest import TOLERANCE, Case, Sample, errors
+from lfattn.tools.selftest import TOLERANCE, Case, Sample, errors
 
 LENGTH = 2000 if DEVICE == "cuda" else 50
 

@@ -23,10 +23,10 @@ from compile_tests.support import compiler
 from compile_tests.support.plans import own_plans
 from compile_tests.support.rehearsal import gpu_stand_ins
 from lfattn import use_backend
-from lfattn.errors import BackendError
+from lfattn.core.errors import BackendError
+from lfattn.core.table import format_table
 from lfattn.kernels.triton import launch
 from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for
-from lfattn.table import format_table
 
 KERNELS = get_args(Kernel)
 COMPILE_SECONDS, ALL_SECONDS = 200, 280

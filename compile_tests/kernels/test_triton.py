@@ -16,13 +16,13 @@ from compile_tests.support.interpreter import Builder, interpreted
 from compile_tests.support.tools import qkv, run_python
 from lfattn.backends import selection
 from lfattn.backends import triton as backend
-from lfattn.call import QKV, Call, Masks, Upstream
-from lfattn.dropout import Dropout
+from lfattn.core.call import QKV, Call, Masks, Upstream
+from lfattn.core.dropout import Dropout
+from lfattn.core.pattern import Pattern
 from lfattn.kernels.triton import bias_gradient
 from lfattn.kernels.triton.arguments import Config, Program, Sizes
 from lfattn.kernels.triton.mainloop import band_interval
-from lfattn.pattern import Pattern
-from lfattn.selftest import Case, Sample, compare
+from lfattn.tools.selftest import Case, Sample, compare
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -207,7 +207,7 @@ def test_the_interpreters_bounds_check_can_fail():
 def test_plain_interpreter_is_right_or_refuses():
     code = """
         import torch, lfattn
-        from lfattn.selftest import Case, Sample, compare
+        from lfattn.tools.selftest import Case, Sample, compare
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
             sample = Sample(Case(70, (9, 9), 1, 1, dtype=dtype, global_share=0.1, dropout_p=0.1))
             try:

@@ -15,7 +15,7 @@ from compile_tests.support.backends import interpreted_with_small_tiles
 from compile_tests.support.interpreter import Builder, interpreted
 from compile_tests.support.tools import qkv
 from lfattn.kernels.triton import content_bias
-from lfattn.selftest import Case, Sample, compare
+from lfattn.tools.selftest import Case, Sample, compare
 
 CASE = Case(90, (20, 9), 1, 1, global_share=0.06, bias_reach=14, content_columns=40, seed=2)
 

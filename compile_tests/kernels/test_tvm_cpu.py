@@ -14,7 +14,7 @@ from compile_tests.support.tools import qkv
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu import library, pages, threads
 from lfattn.kernels.tvm.cpu.interface import Variant
-from lfattn.selftest import TOLERANCE, Case, Sample, compare, errors
+from lfattn.tools.selftest import TOLERANCE, Case, Sample, compare, errors
 
 
 @pytest.mark.parametrize("level", library.PROCESSORS)

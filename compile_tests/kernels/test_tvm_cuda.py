@@ -11,10 +11,10 @@ from compile_tests.semantics.test_diagonal_mm import check
 from compile_tests.support.compiler import disassemble
 from compile_tests.support.emulator import emulated
 from compile_tests.support.tools import run_python
-from lfattn.cli import main
 from lfattn.kernels.tvm.cuda import driver, sources
 from lfattn.kernels.tvm.cuda.interface import VARIANTS, Variant
-from lfattn.selftest import Case
+from lfattn.tools.cli import main
+from lfattn.tools.selftest import Case
 
 BARRIER = "__syncthreads();"
 
@@ -105,7 +105,7 @@ def test_a_prebuilt_folder_serves_without_tvm(tmp_path):
         sys.modules["tvm"] = sys.modules["tvm_ffi"] = None
         import torch, lfattn
         from compile_tests.support.emulator import emulated
-        from lfattn.selftest import Case, Sample, compare
+        from lfattn.tools.selftest import Case, Sample, compare
         sample = Sample(Case(100, (9, 9), dtype=torch.bfloat16, global_share=0.1))
         try:
             with emulated():

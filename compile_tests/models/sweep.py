@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import ROOT
+from lfattn.core.table import format_table
 from lfattn.hf.models.table import REFUSED
 from lfattn.hf.patching.target import Target
 from lfattn.hf.sharding import objection
-from lfattn.table import format_table
 
 TEXT_TYPES = """
     albert bart bert big_bird bigbird_pegasus blenderbot blenderbot-small bros camembert canine

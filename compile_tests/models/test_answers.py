@@ -12,7 +12,7 @@ from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClas
 import lfattn
 from compile_tests.support.models import ends, saved, tiny, tokens, word_tokenizer, words
 from compile_tests.support.tools import backends_used
-from lfattn import cli
+from lfattn.tools import cli
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 # How each family's tokenizer opens an input, parts its texts and closes it, and whether it also

@@ -13,8 +13,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import lfattn
 from compile_tests.support.models import tiny, tokens
 from examples.long_document import default_text
-from lfattn.cli import main
 from lfattn.hf.runtime import attention
+from lfattn.tools.cli import main
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
 

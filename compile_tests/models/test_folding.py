@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
-from lfattn import global_rows
 from lfattn.hf.patching.target import Target
+from lfattn.ops import global_rows
 
 LENGTH, LIMIT = 50, 8  # the tiny models' head size
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
-from lfattn import cli
 from lfattn.hf.patching.target import Target
+from lfattn.tools import cli
 
 
 def session_of(path):

@@ -19,7 +19,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 import lfattn
 from compile_tests.models.test_released import TEXTS
 from compile_tests.support.models import saved, tiny, tokens
-from lfattn import cli
+from lfattn.tools import cli
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 

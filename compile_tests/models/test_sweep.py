@@ -3,7 +3,7 @@
 import pytest
 
 from compile_tests.models import sweep
-from lfattn.hf.runtime import routes
+from lfattn.hf.runtime import attention
 
 
 @pytest.mark.filterwarnings("ignore:window .* is wider")
@@ -19,13 +19,13 @@ def test_type(model_type):
 @pytest.mark.parametrize("model_type", ["bert", "t5", "xlm"])
 @pytest.mark.parametrize("lost", ["attention_mask", "global_attention_mask", "query"])
 def test_the_sweep_fails_when_attention_is_broken(monkeypatch, model_type, lost):
-    right = routes.compute
+    right = attention.compute
 
     def broken(call):
         if lost == "query":
             return right(call._replace(qkv=call.qkv._replace(query=0 * call.qkv.query)))
         return right(call._replace(masks=call.masks._replace(**{lost: None})))
 
-    monkeypatch.setattr(routes, "compute", broken)
+    monkeypatch.setattr(attention, "compute", broken)
     with pytest.raises(AssertionError):
         sweep.examine(model_type)

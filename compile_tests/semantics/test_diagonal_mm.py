@@ -11,8 +11,8 @@ import lfattn
 from compile_tests.support.backends import DEVICE, SUBJECTS
 from compile_tests.support.strategies import cases
 from compile_tests.support.tools import backends_used, qkv
-from lfattn.band import MODES
-from lfattn.selftest import TOLERANCE, Case, Sample
+from lfattn.core.band import MODES
+from lfattn.tools.selftest import TOLERANCE, Case, Sample
 
 BANDED = [name for name in SUBJECTS if name not in ("dense", "triton")]
 

@@ -12,7 +12,7 @@ import lfattn
 from compile_tests.support.backends import DEVICE, SUBJECTS, every_subject
 from compile_tests.support.strategies import cases
 from compile_tests.support.tools import qkv
-from lfattn.selftest import Case, Sample, compare
+from lfattn.tools.selftest import Case, Sample, compare
 
 EVERYTHING = Case(
     length=90,

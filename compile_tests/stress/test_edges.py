@@ -10,7 +10,7 @@ from compile_tests.semantics.test_properties import run
 from compile_tests.support.backends import every_subject
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import qkv
-from lfattn.selftest import Case, compare
+from lfattn.tools.selftest import Case, compare
 
 PLAIN = Case(33, (4, 4), key_heads=1, global_share=0.1, global_qkv=True, bias_reach=2)
 EDGES = {

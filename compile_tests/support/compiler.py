@@ -21,9 +21,9 @@ from triton.runtime.jit import JITFunction
 
 from compile_tests.support.plans import own_plans
 from lfattn.backends import triton as backend
+from lfattn.core.table import format_table
 from lfattn.kernels.triton import launch
-from lfattn.selftest import Case, Sample
-from lfattn.table import format_table
+from lfattn.tools.selftest import Case, Sample
 
 KIB = 1024
 SHARED_MEMORY = {80: 163 * KIB, 86: 99 * KIB, 90: 227 * KIB, 100: 227 * KIB, "gfx942": 64 * KIB}

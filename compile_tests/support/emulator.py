@@ -30,8 +30,10 @@ def _build(source, name):
 @contextlib.contextmanager
 def emulated(replacements=None):
     """`replacements` maps a kernel's source to another to run in its place."""
-    from lfattn.backends import tvm, tvm_cuda
+    from lfattn.backends import tvm
     from lfattn.kernels.tvm.cuda import driver, launch
+
+    on_cuda = tvm.for_device("cuda")
 
     def load(source, name, device):
         def start(*arguments):
@@ -41,10 +43,10 @@ def emulated(replacements=None):
         return start
 
     def prepare(like, load):
-        load(tvm_cuda)
+        load(on_cuda)
 
     with (
-        mock.patch.object(tvm, "for_device", lambda kind: tvm_cuda),
+        mock.patch.object(tvm, "for_device", lambda kind: on_cuda),
         mock.patch.object(tvm, "_prepare", prepare),
         mock.patch.object(driver, "load", load),
         mock.patch.object(launch, "loaded", {}),

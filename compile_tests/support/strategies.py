@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from lfattn.selftest import LAYOUTS, Case
+from lfattn.tools.selftest import LAYOUTS, Case
 
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALL_DTYPES = (*FUSED_DTYPES, torch.float64)

@@ -10,7 +10,7 @@ import lfattn
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.tools import qkv
 from lfattn.backends import dense
-from lfattn.sharding import agreement
+from lfattn.ops.sharding import agreement
 
 ODD_ONE = 3  # the rank whose input is bad
 

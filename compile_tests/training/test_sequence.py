@@ -15,8 +15,9 @@ from benchmarks import distributed
 from benchmarks.workload import Workload
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.strategies import ALL_DTYPES, cases
-from lfattn import selftest, sliding_window
-from lfattn.selftest import Case, Sample
+from lfattn import sliding_window
+from lfattn.tools import selftest
+from lfattn.tools.selftest import Case, Sample
 
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
 EVERYTHING = Case(

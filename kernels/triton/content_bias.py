@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lfattn.call import ContentBias
+from lfattn.core.call import ContentBias
 from lfattn.kernels.triton.direct import Launch
 from lfattn.kernels.triton.memory import head_of
 from lfattn.kernels.triton.plan import Planner

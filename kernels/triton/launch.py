@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lfattn.band import tile_count
-from lfattn.call import Call
+from lfattn.core.band import tile_count
+from lfattn.core.call import Call
 from lfattn.kernels.triton.arguments import (
     STRIDED,
     Config,

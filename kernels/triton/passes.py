@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from lfattn.call import QKV, Call, Masks, Upstream
+from lfattn.core.call import QKV, Call, Masks, Upstream
 from lfattn.kernels.triton import bias_gradient
 from lfattn.kernels.triton.backward_query import NUM_STATISTICS
 from lfattn.kernels.triton.content_bias import add_content

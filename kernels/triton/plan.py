@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lfattn.call import Plan
-from lfattn.dispatch import allocator
+from lfattn.core.call import Plan
+from lfattn.core.dispatch import allocator
+from lfattn.core.layout import head_strides
 from lfattn.kernels.triton.direct import Launch, Launcher
-from lfattn.layout import head_strides
 
 Change = Callable[[Tensor], Tensor]
 

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from lfattn.dropout import MULTIPLIERS
+from lfattn.core.dropout import MULTIPLIERS
 from lfattn.kernels.triton import content_bias
 from lfattn.kernels.triton.mainloop import apply_mask
 
@@ -85,7 +85,7 @@ def _mix(x):
 
 @triton.jit
 def dropout_keys(program, config: tl.constexpr):
-    """With `kept`, the function of `lfattn.dropout`."""
+    """With `kept`, the function of `lfattn.core.dropout`."""
     row_key, column_key = 0, 0
     if config.has_dropout:
         seed, n = tl.load(program.pointers.seed), program.sizes

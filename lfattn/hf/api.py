@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from torch import nn
 
+from lfattn.core.pattern import Dilation, Window
 from lfattn.hf.patching import advice, defaults, entry, probe, tokenizers
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.settings import Exceptions
 from lfattn.hf.runtime.subclass import Inputs
-from lfattn.pattern import Dilation, Window
 
 Model = TypeVar("Model", bound=nn.Module)
 

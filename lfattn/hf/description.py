@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lfattn.core.table import format_table
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.projections import has_global
 from lfattn.hf.runtime.settings import PATTERN_OPTIONS, GlobalTokens
-from lfattn.table import format_table
 
 _LENGTHS = ("max_length", "trained_length")
 
@@ -83,5 +83,5 @@ def describe(model: nn.Module) -> Description:
     names = _LENGTHS if settings.full_length else (*PATTERN_OPTIONS, *_LENGTHS)
     options = {name: getattr(settings, name) for name in names}
     options |= {"unpad": True} if settings.unpad else {}
-    others = settings.trained_length, settings.full_length, settings.unpad
-    return Description(target.type, True, target.tables.limit, tuple(layers), options, *others)
+    rest = settings.trained_length, settings.full_length, settings.unpad
+    return Description(target.type, True, target.tables.limit, tuple(layers), options, *rest)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from lfattn.errors import UnsupportedModelError
+from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching.search import targets
 from lfattn.hf.patching.target import Target, sides
 from lfattn.hf.runtime import subclass
@@ -48,7 +48,7 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
     from torch.distributed.device_mesh import DeviceMesh
 
     from lfattn.hf.runtime import sequence
-    from lfattn.sharding import agreement
+    from lfattn.ops.sharding import agreement
 
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(

@@ -1,4 +1,5 @@
 """The fused CPU kernels.
 
-`launch` and `interface` run them, and need no compiler. The other modules generate their code.
+`passes` is the host's side, which needs no compiler. `forward`, `backward` and `banded_product`
+generate their code.
 """

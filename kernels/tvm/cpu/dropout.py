@@ -1,6 +1,6 @@
-"""`lfattn.dropout`'s hash: once for each row and each key, and two multiplies for each score."""
+"""The dropout hash: once for each row and each key, and two multiplies for each score."""
 
-from lfattn.dropout import MULTIPLIERS
+from lfattn.core.dropout import MULTIPLIERS
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Task
 from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile

@@ -7,7 +7,7 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from lfattn.call import Call
+from lfattn.core.call import Call
 from lfattn.kernels.tvm.cpu import library, threads
 from lfattn.kernels.tvm.cpu.interface import FORWARD_PANEL, Inputs
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lfattn import dropout
+from lfattn.core import dropout
 from lfattn.kernels.tvm import cache, toolchain
 from lfattn.kernels.tvm.cpu.interface import RegisterTile, Variant
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from lfattn.band import MODES, Mode
+from lfattn.core.band import MODES, Mode
 
 TILE = 64  # tile_m, tile_n and tile_k
 THREADS = 128

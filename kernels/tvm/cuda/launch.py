@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from lfattn.band import Product, tile_count
+from lfattn.core.band import Product, tile_count
+from lfattn.core.layout import readable
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cuda import driver, sources
 from lfattn.kernels.tvm.cuda.interface import THREADS, TILE, Variant
-from lfattn.layout import readable
 
 MAX_BLOCKS = 2**20
 _SCALARS = {"int": ctypes.c_int32, "int64_t": ctypes.c_int64, "float": ctypes.c_float}

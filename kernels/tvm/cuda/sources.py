@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lfattn.errors import BackendError
+from lfattn.core.errors import BackendError
 from lfattn.kernels.tvm import cache, toolchain
 from lfattn.kernels.tvm.cuda.interface import Variant
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from lfattn.call import ContentBias
+from lfattn.core.call import ContentBias
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections
 from lfattn.hf.runtime.attention import Weights, head_count, split_heads

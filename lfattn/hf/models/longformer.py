@@ -13,7 +13,7 @@ from lfattn.hf.models import own_attention
 from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.state import STATE
 from lfattn.hf.runtime.subclass import Inputs, Stock
-from lfattn.weights import Banded
+from lfattn.ops.weights import Banded
 
 if TYPE_CHECKING:
     from transformers import LongformerModel

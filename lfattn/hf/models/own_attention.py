@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from lfattn.call import QKV, ContentBias
-from lfattn.global_rows import Linears
+from lfattn.core.call import QKV, ContentBias
 from lfattn.hf.runtime import projections
 from lfattn.hf.runtime.attention import Weights, attend, head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.ops.global_rows import Linears
 
 if TYPE_CHECKING:
     from transformers.models.ibert.modeling_ibert import IBertSelfAttention

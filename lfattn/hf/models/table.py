@@ -10,7 +10,7 @@ from transformers.masking_utils import create_bidirectional_mask
 
 from lfattn.hf.models import albert, big_bird, deberta, longformer, position_tables, relative_bias
 from lfattn.hf.models import own_attention as own
-from lfattn.hf.runtime.family import FAMILIES, Family, Reach
+from lfattn.hf.runtime.family import FAMILIES, Family, Reach, Table
 from lfattn.hf.runtime.subclass import Around, Inputs
 
 
@@ -79,8 +79,8 @@ def _each(types: str, family: Family) -> dict[str, Family]:
 
 # Older releases of transformers split no encoder's input by position.
 _SPLITS = "position_ids" in inspect.signature(create_bidirectional_mask).parameters
-_LEARNED = ("embed_positions", position_tables.learned)
-_GENERATED = ("embed_positions", position_tables.generated)
+_LEARNED = Table("embed_positions", position_tables.learned)
+_GENERATED = Table("embed_positions", position_tables.generated)
 _T5 = Family(methods={"compute_bias": relative_bias.t5})
 _DEBERTA = _own("DisentangledSelfAttention")._replace(
     methods={"get_attention_mask": deberta.nothing, "get_rel_pos": deberta.nothing},
@@ -171,7 +171,7 @@ FAMILIES |= {
     ),
     "mvp": _own("MvpAttention")._replace(table=_LEARNED),
     "prophetnet": _own("ProphetNetAttention", forward=own.prophetnet)._replace(
-        table=("position_embeddings", position_tables.prophetnet)
+        table=Table("position_embeddings", position_tables.prophetnet)
     ),
     "rembert": _own("RemBertSelfAttention"),
     "roformer": _own("RoFormerSelfAttention", forward=own.roformer)._replace(

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lfattn.core.pattern import as_integer
 from lfattn.hf.patching.target import Target
 from lfattn.hf.patching.tokenizers import Tokenizer
 from lfattn.hf.runtime.settings import PATTERN_OPTIONS, Settings
 from lfattn.hf.runtime.subclass import Inputs
-from lfattn.pattern import as_integer
 
 WINDOW = 512
 LENGTH = 4096

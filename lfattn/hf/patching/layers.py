@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime.family import Reach
 from lfattn.hf.runtime.settings import Exceptions, Settings
 from lfattn.hf.runtime.state import Layer
-from lfattn.pattern import Pattern
 
 _Options = dict[str, int | Sequence[int]]
 

@@ -69,7 +69,9 @@ class Plan:
         for module in self.unpadded:
             subclass.extend(module, {"forward": unpadding.around_layer})
         if family.table is not None:
-            subclass.extend(getattr(target.encoder, family.table[0]), {"forward": family.table[1]})
+            subclass.extend(
+                getattr(target.encoder, family.table.name), {"forward": family.table.forward}
+            )
         if family.switch is not None:
             family.switch(target.encoder, True)
 

@@ -8,7 +8,7 @@ from typing import cast
 from torch import nn
 from transformers import PreTrainedModel
 
-from lfattn.errors import UnsupportedModelError
+from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching.target import Target, sides
 from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
 from lfattn.hf.runtime.state import patched_encoders, state_of

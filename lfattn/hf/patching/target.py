@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lfattn.errors import UnsupportedModelError
+from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.models.table import REFUSED
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.tables import Tables, unwrapped
@@ -77,7 +77,8 @@ class Target:
     def layer_modules(self) -> list[nn.Module]:
         """The outermost members of module lists that hold attention."""
         found: dict[nn.Module, None] = {}
-        attention, seen = set(self.attention), set()
+        attention = set(self.attention)
+        seen: set[nn.Module] = set()
         for stack in self.encoder.modules():
             for member in stack if isinstance(stack, nn.ModuleList) else ():
                 within = set() if member is None else attention.intersection(member.modules())

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import nn
 
-from lfattn.checks import MAX_LENGTH
+from lfattn.core.checks import MAX_LENGTH
 
 
 @runtime_checkable

@@ -7,16 +7,17 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function
 
-from lfattn import weights
-from lfattn.call import QKV, Call, ContentBias, Masks
-from lfattn.checks import MAX_LENGTH
-from lfattn.dropout import Dropout, draw_seed
-from lfattn.global_rows import Linears
+from lfattn.core.call import QKV, Call, ContentBias, Masks
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.dropout import Dropout, draw_seed
+from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime import routes
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.state import layers_of
-from lfattn.pattern import Pattern
+from lfattn.ops import weights
+from lfattn.ops.functional import compute
+from lfattn.ops.global_rows import Linears
 
 Weights = Tensor | weights.Banded | None
 
@@ -89,7 +90,7 @@ def attend(
     if call.wants_weights:
         out, lse, square = weights.with_square(op_call)
     else:
-        out, lse = (call.across_ranks or routes.compute)(op_call)
+        out, lse = (call.across_ranks or compute)(op_call)
     if s_aux is not None:
         kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
         out, square = out * kept, None if square is None else square * kept

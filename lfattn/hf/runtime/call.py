@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lfattn.call import Call, Masks
+from lfattn.core.call import Call, Masks
 from lfattn.hf.runtime import masks
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import State
@@ -16,7 +16,7 @@ from lfattn.hf.runtime.subclass import Inputs
 class Unpadded(NamedTuple):
     """A (batch, length) input as one row of T tokens."""
 
-    index: Tensor  # (T,): their places in the flattened batch
+    places: Tensor  # (T,): in the flattened batch
     batch: int
     length: int
     masks: Masks  # (1, T)

@@ -46,7 +46,7 @@ def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
     def validate(self: PreTrainedConfig) -> None:
         twin = copy.copy(viewed(self))
         vars(twin)[_WEIGHTS] = False
-        twin.validate()  # type: ignore[attr-defined]
+        twin.validate()
 
     members = {
         "__slots__": ("_lfattn_viewed",),

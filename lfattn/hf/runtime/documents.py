@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lfattn.checks import MAX_LENGTH
+from lfattn.core.checks import MAX_LENGTH
 
 NOWHERE = MAX_LENGTH  # after every token
 

@@ -15,6 +15,13 @@ Objection = Callable[[PreTrainedConfig], str | None]  # a reason, for some confi
 Run = tuple[nn.Module, int]
 
 
+class Table(NamedTuple):
+    """The position table of an encoder that takes no `position_ids`."""
+
+    name: str
+    forward: Around
+
+
 class Family(NamedTuple):
     # Its attention.
     attention: tuple[str, ...] = ()  # its own attention classes; none if it uses the interface
@@ -47,7 +54,7 @@ class Family(NamedTuple):
     pinned: tuple[str, ...] = ()  # settings that would otherwise follow that size on reloading
     relative: bool = False  # its table is not indexed by a token's place in the input
     trained_length: Callable[[PreTrainedConfig], int] | None = None  # if not its table's length
-    table: tuple[str, Around] | None = None  # its name and forward, if it takes no `position_ids`
+    table: Table | None = None
 
 
 UNKNOWN = Family()

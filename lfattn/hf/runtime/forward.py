@@ -83,9 +83,9 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
         if placed is not None and "position_ids" in names:
             passed["position_ids"] = placed
         elif placed is not None and family.table is not None:
-            call.positions, table = placed, getattr(encoder, family.table[0])
+            call.positions, table = placed, getattr(encoder, family.table.name)
             if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
-                subclass.extend(table, {"forward": family.table[1]})
+                subclass.extend(table, {"forward": family.table.forward})
         if state.settings.unpad and not call.wants_weights:
             call.unpadded = unpadding.plan(layout.masks, tokens)
     return call, passed

@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from lfattn.call import Masks
-from lfattn.dispatch import is_transformed
+from lfattn.core.call import Masks
+from lfattn.core.dispatch import is_transformed
 from lfattn.hf.runtime.subclass import Inputs
 
 

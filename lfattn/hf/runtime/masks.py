@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lfattn.call import Masks
+from lfattn.core.call import Masks
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
 from lfattn.hf.runtime.input_checks import can_read, checked_mask, per_token

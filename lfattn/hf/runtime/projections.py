@@ -7,10 +7,10 @@ from torch._subclasses import FakeTensor
 from torch.nn.modules import module as every_module
 from torch.utils.module_tracker import ModuleTracker
 
-from lfattn.call import QKV
-from lfattn.global_rows import Linears
+from lfattn.core.call import QKV
 from lfattn.hf.runtime.attention import head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.ops.global_rows import Linears
 
 SUFFIX = "_global"
 _HOOKS = ("forward_pre", "forward", "backward_pre", "backward")

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from lfattn import global_rows
 from lfattn.backends import selection
-from lfattn.call import Call
-from lfattn.dispatch import is_transforming
-from lfattn.functional import compute
-from lfattn.global_rows import Linears
+from lfattn.core.call import Call
+from lfattn.core.dispatch import is_transforming
 from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.masks import is_known
 from lfattn.kernels.tvm import toolchain
+from lfattn.ops import global_rows
+from lfattn.ops.functional import compute
+from lfattn.ops.global_rows import Linears
 
 # From this length the fused CPU kernel is ahead of SDPA: see docs/benchmarks.md.
 _FUSED_FROM = 1024
@@ -32,7 +32,9 @@ def prefers_sdpa(query: Tensor) -> bool:
 # A constant, so that the backend is still no cause for a recompile.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_faster_kernel(dtype: torch.dtype) -> bool:
-    has_amx = torch.cpu.get_capabilities().get("amx_bf16")  # which SDPA uses, and our kernel doesn't
+    has_amx = torch.cpu.get_capabilities().get(
+        "amx_bf16"
+    )  # which SDPA uses, and our kernel doesn't
     if dtype == torch.float64 or (has_amx and dtype != torch.float32):
         return False
     return selection.requested() in ("auto", "tvm") and toolchain.has_compiler()

@@ -16,13 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_map_only
 
-from lfattn.call import QKV, Call, ContentBias
-from lfattn.functional import compute
+from lfattn.core.call import QKV, Call, ContentBias
+from lfattn.core.layout import head_strides
 from lfattn.hf.runtime import forward, input_checks, positions
 from lfattn.hf.runtime.state import SHARDING
 from lfattn.hf.runtime.subclass import Inputs, Stock
-from lfattn.layout import head_strides
-from lfattn.sharding import agreement
+from lfattn.ops.functional import compute
+from lfattn.ops.sharding import agreement
 
 _IGNORED = -100  # transformers' label for a token with no loss
 _TABLE_SIZES = {"input_ids": "vocab_size", "token_type_ids": "type_vocab_size"}
@@ -34,11 +34,11 @@ class Sharding(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    """This rank's `count` tokens from `start`, of `length` in all."""
+    """This rank's `size` tokens from `start`, of `length` in all."""
 
     mesh: DeviceMesh
     start: int
-    count: int
+    size: int
     length: int
 
     @staticmethod
@@ -49,12 +49,12 @@ class _Slice(NamedTuple):
 
     def cut(self, x: Tensor) -> Tensor:
         """Stock layers can't run on no tokens, so a rank with none runs on the last, in vain."""
-        return x.narrow(1, min(self.start, self.length - 1), max(self.count, 1)).contiguous()
+        return x.narrow(1, min(self.start, self.length - 1), max(self.size, 1)).contiguous()
 
     def joined(self, x: Tensor) -> DTensor:
         """This rank's (B, H, n, D), as part of the whole."""
         shape = torch.Size((*x.shape[:2], self.length, x.shape[3]))
-        own, stride = x[:, :, : self.count], head_strides(x, shape)
+        own, stride = x[:, :, : self.size], head_strides(x, shape)
         return DTensor.from_local(own, self.mesh, [Shard(2)], shape=shape, stride=stride)
 
     def gathered(self, x: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     def finished(x: Tensor) -> Tensor:
         if x.dim() == 2:  # pooled from the first token, which the first rank has
             return _Slice.of(mesh, mesh.size()).gathered(x[:, None])[:, 0]
-        return own.gathered(x) if gathers else x[:, : own.count]
+        return own.gathered(x) if gathers else x[:, : own.size]
 
     return tree_map_only(Tensor, finished, forward.run(encoder, call, passed, stock))
 
@@ -102,7 +102,7 @@ def around_token_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
         return result
     logits, own = result[0], _Slice.of(mesh, labels.shape[1])
     _check_range("labels", labels.where(labels != _IGNORED, 0), logits.shape[2])
-    mine = labels.narrow(1, own.start, own.count).flatten().to(logits.device)
+    mine = labels.narrow(1, own.start, own.size).flatten().to(logits.device)
     wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     count = (labels != _IGNORED).sum().clamp(min=1)
     term = nn.functional.cross_entropy(wide, mine, reduction="sum") / count
@@ -129,7 +129,7 @@ def _attend(own: _Slice, call: Call) -> tuple[Tensor, Tensor]:
         )
     )
     out, lse = (x.to_local() for x in found)
-    if own.count == 0:
+    if own.size == 0:
         return nn.functional.pad(out, (0, 0, 0, 1)), nn.functional.pad(lse, (0, 1))
     return out, lse
 

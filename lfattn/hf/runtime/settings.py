@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from lfattn.checks import MAX_LENGTH
-from lfattn.pattern import Dilation, Window, as_integer
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.pattern import Dilation, Window, as_integer
 
 GLOBAL_RULES = ("ends", "first", "question", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime.family import FAMILIES, UNKNOWN, Family
 from lfattn.hf.runtime.settings import Settings
-from lfattn.pattern import Pattern
 
 STATE, LAYERS, SHARDING = "lfattn_state", "lfattn_layers", "lfattn_sharding"
 

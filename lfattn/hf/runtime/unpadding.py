@@ -6,8 +6,8 @@ Between layers the hidden states have their padded shape, which is all that othe
 import torch
 from torch import Tensor, nn
 
-from lfattn.call import Masks
-from lfattn.checks import MAX_LENGTH
+from lfattn.core.call import Masks
+from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.runtime.call import CALLS, EncoderCall, Unpadded
 from lfattn.hf.runtime.documents import Documents
 from lfattn.hf.runtime.input_checks import can_read
@@ -58,7 +58,7 @@ def around_layer(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 def _packed(x: Tensor, unpadded: Unpadded) -> Tensor:
     """(B or 1, N, ...) to (1, T, ...)"""
-    index = unpadded.index.to(x.device)
+    index = unpadded.places.to(x.device)
     if x.shape[0] == 1:
         return x.index_select(1, index % unpadded.length)
     return x.flatten(0, 1).index_select(0, index)[None]
@@ -67,5 +67,5 @@ def _packed(x: Tensor, unpadded: Unpadded) -> Tensor:
 def _padded(x: Tensor, unpadded: Unpadded) -> Tensor:
     """(1, T, E) to (B, N, E), with zeros at padding."""
     zeros = x.new_zeros(unpadded.batch * unpadded.length, x.shape[2])
-    filled = zeros.index_copy_(0, unpadded.index.to(x.device), x[0])
+    filled = zeros.index_copy_(0, unpadded.places.to(x.device), x[0])
     return filled.view(unpadded.batch, unpadded.length, -1)

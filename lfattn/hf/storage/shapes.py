@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lfattn.errors import UnsupportedModelError
+from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching import entry
 from lfattn.hf.patching.entry import Entry
 from lfattn.hf.patching.tables import unwrapped

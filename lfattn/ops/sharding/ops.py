@@ -1,0 +1,99 @@
+"""The steps that communicate, as ops. A compiler can't trace them, since the data sets their sizes.
+
+They take one rank's plain tensors. torch's ordered effects would keep them in a graph and in order,
+but a compiled backward crashes when it recomputes one. So the agreement returns a receipt that the
+forward takes, and the ranks compare each call's `serial`.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from lfattn.core import dispatch
+from lfattn.core.call import Result, Upstream
+from lfattn.core.schema import BACKWARD_SIGNATURE, SIGNATURE, Arguments
+from lfattn.ops import op
+from lfattn.ops.sharding.agreement import agreement_among
+from lfattn.ops.sharding.sequence import Ranks, Slice
+
+_RANKS = "str[] groups, int dim, SymInt length, int serial"
+
+
+def serial_of(operator: Any) -> int:
+    """How many calls of `operator` the graph that is being traced has so far."""
+    if (mode := get_proxy_mode()) is None:
+        return 0
+    return len(mode.tracer.graph.find_nodes(op="call_function", target=operator))
+
+
+def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    defined = dispatch.define(name, signature, real, fake, torch.Tag.cudagraph_unsafe)
+    dispatch.register_autocast(defined, ())
+    return defined
+
+
+def _agree(
+    groups: list[str],
+    device: str,
+    template: str,
+    sizes: Sequence[int],
+    names: Sequence[str],
+    tensors: Sequence[Tensor],
+) -> Tensor:
+    """`template` is a JSON object with a `%d` for each of `sizes`, which may be symbolic."""
+    with agreement_among(groups, device) as facts:
+        facts.update(json.loads(template % tuple(sizes)))
+        facts.update({f"{name}'s values": x for name, x in zip(names, tensors, strict=True)})
+    return _receipt(groups, device)
+
+
+def _receipt(groups: list[str], device: str, *_: Any) -> Tensor:
+    return torch.zeros(1, dtype=torch.bool, device=device)
+
+
+def _forward(
+    groups: list[str], dim: int, length: int, serial: int, receipt: Tensor, *args: Any
+) -> tuple[Tensor, Tensor]:
+    out, lse = Slice(Ranks(groups, dim, length, serial), Arguments(*args)).forward()
+    return out, lse
+
+
+def _backward(
+    groups: list[str],
+    dim: int,
+    length: int,
+    serial: int,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wants_bias: bool,
+    *args: Any,
+) -> list[Tensor]:
+    mine = Slice(Ranks(groups, dim, length, serial), Arguments(*args))
+    return list(mine.backward(Upstream(Result(out, lse), grad_out, grad_lse, wants_bias)).values())
+
+
+agree_op = _define(
+    "_agree",
+    "(str[] groups, str device, str template, SymInt[] sizes, str[] names, Tensor[] tensors) "
+    "-> Tensor",
+    _agree,
+    _receipt,
+)
+forward_op = _define(
+    "_sliding_window_slice",
+    f"({_RANKS}, Tensor receipt, {SIGNATURE}) -> (Tensor, Tensor)",
+    _forward,
+    lambda groups, dim, length, serial, receipt, *args: op.forward_op(*args),
+)
+backward_op = _define(
+    "_sliding_window_slice_backward",
+    f"({_RANKS}, {BACKWARD_SIGNATURE}) -> Tensor[]",
+    _backward,
+    lambda groups, dim, length, serial, *args: op.backward_op(*args),
+)

@@ -1,0 +1,110 @@
+"""The op with its attention weights kept. The output is made from them, so they get gradients."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lfattn.backends import dense
+from lfattn.core.call import Call
+from lfattn.core.checks import check_call
+from lfattn.ops.diagonal import diagonal_mm
+from lfattn.ops.global_rows import Rows, most_in_an_example, row_weights
+
+
+class Banded(NamedTuple):
+    """Longformer's layout. G is the most global tokens in any example."""
+
+    local: Tensor  # (B, H, N, G + band): on the global keys, then on the band's other keys
+    of_globals: Tensor  # (B, H, N, G): column g has the weights of the g-th global token's row
+    is_used: Tensor  # (B, G)
+
+
+def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp, and the (B, H, N, N) weights after dropout."""
+    check_call(call)
+    batch, heads, length, _ = call.qkv.query.shape
+    _check_size(batch, heads, length, length)
+    is_global = dense.tokens(call).is_global[:, None, :, None]
+    seen = dense.allowed(call)
+    weights, lse = dense.weights(call, call.qkv, seen)
+    if call.global_qkv is not None:
+        special, special_lse = dense.weights(call, call.global_qkv, seen)
+        weights, lse = special.where(is_global, weights), special_lse.where(is_global[..., 0], lse)
+    weights = weights.to(call.qkv.query.dtype)
+    out = weights @ _values(call, call.qkv.value)
+    if call.global_qkv is not None:
+        out = (weights @ _values(call, call.global_qkv.value)).where(is_global, out)
+    return out, lse, weights
+
+
+def with_band(call: Call) -> tuple[Tensor, Banded]:
+    """In linear memory. For calls with no bias, cap, causality or shared key heads."""
+    check_call(call)
+    (query, key, value), (left, right, dilation, _, block) = call.qkv, call.pattern
+    batch, heads, length, _ = query.shape
+    if block > 1:
+        raise ValueError(
+            f"output_attentions=True gives this model's weights as a band, which block={block} "
+            "is not. Patch it with block=1."
+        )
+    if left + right >= length:
+        _check_size(batch, heads, length, left + right + 1)
+    real, is_global, document = dense.tokens(call)
+    is_global = is_global & real
+    masks = call.masks._replace(global_attention_mask=is_global)
+    rows = Rows.of(masks, most_in_an_example(masks))
+    count, device = rows.positions.shape[1], query.device
+
+    def at_globals(x: Tensor) -> Tensor:
+        return x.take_along_dim(rows.positions[:, None, :, None], 2)
+
+    i = torch.arange(length, device=device)[:, None]
+    steps = torch.tensor(dilation, device=device)[:, None, None]
+    j = i + torch.arange(-left, right + 1, device=device) * steps  # (1 or H, N, band)
+    inside = j.clamp(0, length - 1)
+    in_band = (j == inside) & (real & ~is_global)[:, inside]
+    keys = [rows.positions[:, None, None], inside[None]]
+    seen = [rows.is_used[:, None, None], in_band]
+    keys, seen = (
+        [x.expand(batch, len(dilation), length, -1) for x in parts] for parts in (keys, seen)
+    )
+    columns = torch.cat(keys, 3)
+    same = document.gather(1, columns.flatten(1)).view_as(columns) == document[:, None, :, None]
+    asks = (real & ~is_global)[:, None, :, None]
+
+    query, key, value = (x.where(real[:, None, :, None], 0) for x in (query, key, value))
+    query = query * call.score_scale
+    band = diagonal_mm(query, key, (left, right), mode="scores", dilation=dilation)
+    scores = torch.cat([query @ at_globals(key).mT, band], 3).to(call.accumulate_dtype)
+    weights = scores.where((torch.cat(seen, 3) & same) | ~asks, -math.inf).softmax(3).where(asks, 0)
+    if call.dropout is not None:
+        b = torch.arange(batch, device=device)[:, None, None, None]
+        h = torch.arange(heads, device=device)[:, None, None]
+        weights = weights * call.dropout.keep(b, h, i, columns) * call.dropout.gain
+    local = weights.to(query.dtype)
+    out = local[..., :count] @ at_globals(value)
+    out = out + diagonal_mm(
+        local[..., count:], value, (left, right), mode="context", dilation=dilation
+    )
+
+    query, key, value = call.global_qkv or call.qkv
+    products = (at_globals(query) * call.score_scale) @ key.mT
+    of_globals = row_weights(call, rows, products).where(rows.is_used[:, None, :, None], 0).mT
+    out = rows.put(out, of_globals.mT @ _values(call, value))
+    return out, Banded(local, of_globals, rows.is_used)
+
+
+def _values(call: Call, value: Tensor) -> Tensor:
+    """One for each query head, and zero at padding: a weight of zero would not hide a NaN."""
+    value = value.where(dense.tokens(call).real[:, None, :, None], 0)
+    return value.repeat_interleave(call.qkv.query.shape[1] // value.shape[1], 1)
+
+
+def _check_size(batch: int, heads: int, length: int, columns: int) -> None:
+    if batch * heads * length * columns > dense.MAX_SCORES:
+        raise ValueError(
+            f"output_attentions=True would hold {batch} x {heads} x {length} x {columns} weights "
+            f"for each layer, over the limit of {dense.MAX_SCORES}. Pass fewer or shorter inputs."
+        )

@@ -1,6 +1,0 @@
-"""The op on DTensors, sharded by batch, heads or sequence. Importing this registers its rules."""
-
-from lfattn.sharding.agreement import agreement
-from lfattn.sharding.rules import report_refusal
-
-__all__ = ["agreement", "report_refusal"]

@@ -1,0 +1,85 @@
+"""Show whether each backend can serve here, and why not, or describe a checkpoint."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from lfattn.backends import selection
+from lfattn.core.call import QKV, Call
+from lfattn.core.errors import BackendError, BrokenBackendError
+from lfattn.core.pattern import Pattern
+from lfattn.core.table import format_table
+from lfattn.kernels.tvm import cache
+
+_PACKAGES = ("lfattn", "torch", "transformers", "triton", "apache-tvm")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, nargs="?", help="a saved model or adapter")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the folder's own model code"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.folder is None:
+        _show_backends()
+    else:
+        from lfattn.tools.commands import checkpoint  # which is slow, as it imports transformers
+
+        print(checkpoint.describe(options.folder, options.trust_remote_code))
+
+
+def _show_backends() -> None:
+    print(f"Python {platform.python_version()}", *map(version, _PACKAGES), sep=", ")
+    print(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    devices = [torch.device("cpu")]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        devices.append(accelerator)
+        if accelerator.type == "cuda":
+            print(f"cuda: {torch.cuda.get_device_name()}")
+    print(f"Kernel cache: {cache.folder()}")
+    print(f"Backend asked for: {selection.requested()}")
+    print(f"torch.compile on the CPU: {_compiler()}\n")
+    print("Trying each backend. The first time, that builds kernels.", file=sys.stderr)
+    rows, reasons = [["backend", *map(str, devices)]], []
+    for name in selection.NAMES:
+        rows.append([name])
+        for device in devices:
+            try:
+                _try(name, device)
+            except BackendError as error:
+                broken = isinstance(error, BrokenBackendError)
+                rows[-1].append("broken" if broken else "can't serve")
+                reasons.append(f"{name} on {device}: {error}")
+            else:
+                rows[-1].append("ready")
+    print(format_table(rows), *reasons, sep="\n")
+
+
+def _try(name: str, device: torch.device) -> None:
+    """A real call, since Triton looks for its C compiler only at the first launch."""
+    x = torch.zeros(1, 1, 16, 64, dtype=torch.float16, device=device)
+    with selection.use_backend(name):
+        selection.forward(Call(QKV(x, x, x), Pattern(2, 2)))
+
+
+def version(package: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return f"{package} {importlib.metadata.version(package)}"
+    return f"{package} (not installed)"
+
+
+def _compiler() -> str:
+    # torch has no public way to ask.
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        return f"uses {get_cpp_compiler()}"
+    except RuntimeError:
+        return "needs a C++ compiler, and found none. Eager use needs none."
