@@ -124,6 +124,7 @@ def test_as_a_spreadsheet_saves_it(tmp_path, d):
         ('text\tlabel\n"two\nlines"\tx\n"cut\ty\n', "data, line 4: a quote opens a cell"),
         ('label\ttext\nx\t"Best\ny\tdull\nx\tof 27"\n', "line 2: a quote joins .* next 2 "),
         ('text,label\n"a, b",x\n"Best,x\ndull,y\n27",x\n', "line 3: a quote joins .* next 2 "),
+        ('text,"label\na,b"\nc,d', "data has no header .* Line 1 is 'text,\"label'"),
         ("text,label\na,b\nc,\n", "data, line 3: column 'label' is empty"),
         ("text,label,source\na,x,web\ny,web\n", "data, line 3: the header has 3 .* row has 2"),
         (b"\xef\xbb\xbftext,label\n\xc3\xa9,x\ny,\xc3", "data, line 3: not UTF-8"),

@@ -1,5 +1,6 @@
 """Splits CSV and its kin into rows, and refuses any that might not be the rows that were meant."""
 
+import contextlib
 import csv
 import io
 import re
@@ -38,7 +39,6 @@ def csv_rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text, newline="").readlines()
     titles, delimiter = _find_header(path, lines, needed)
-    header: list[str] = []
     for record in _records(path, lines, titles, delimiter):
         written = _with_spaces(record, delimiter)
         if _names_all(record.cells, needed):  # again in joined files, perhaps in another order
@@ -67,9 +67,10 @@ def _find_header(path: Path, lines: list[str], needed: Sequence[str]) -> tuple[i
     """The index of the first line that names the columns, and its delimiter."""
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            if _names_all(cells, needed):
-                return index, delimiter
+            reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+            with contextlib.suppress(csv.Error):  # a title's stray quote, or another delimiter
+                if _names_all(next(reader), needed):
+                    return index, delimiter
     raise ValueError(
         f"{path} has no header with the columns {', '.join(needed)}. Line 1 is "
         f"{lines[0][:80].rstrip()!r}. Add a header, or name yours: see --help."
