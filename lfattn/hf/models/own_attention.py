@@ -39,7 +39,7 @@ def merged_attention(
         key,
         value,
         scaling=scaling,
-        dropout=getattr(dropout, "p", dropout) * module.training,
+        dropout=getattr(dropout, "p", dropout) if module.training else 0.0,
         position_bias=position_bias,
         lfattn_global_qkv=global_qkv,
     )

@@ -27,6 +27,15 @@ def t5(module: T5Attention, inputs: Inputs, stock: Stock) -> Tensor:
     return bias[0, :, 0]
 
 
+def older_t5(module: T5Attention, inputs: Inputs, _: Stock) -> tuple[Tensor | Weights, ...]:
+    bias = inputs.get("position_bias")
+    if bias is None and module.has_relative_attention_bias:
+        bias = module.compute_bias(1, 1)  # which is `t5` above, and so the whole table
+    out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
+    shares_bias = type(module).__name__ != "UMT5Attention"
+    return (out, bias, weights) if shares_bias else (out, weights)
+
+
 def mpnet(module: MPNetEncoder, inputs: Inputs, _: Stock) -> Tensor:
     offset = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=inputs["x"].device)
     bias: Tensor = module.relative_attention_bias(module.relative_position_bucket(offset))

@@ -4,6 +4,8 @@ import functools
 import inspect
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import create_bidirectional_mask
@@ -182,6 +184,17 @@ FAMILIES |= {
     ),
     "tapas": _own("TapasSelfAttention")._replace(relative=True, capped=False),  # counts by cell
 }
+
+# Before these releases of transformers, they too had attention classes of their own.
+_RELEASE = Version(transformers.__version__).release
+for _until, _forward, _classes in (
+    ((5, 16), own.plain, {"seamless_m4t": "SeamlessM4T", "seamless_m4t_v2": "SeamlessM4Tv2"}),
+    ((5, 15), relative_bias.older_t5, {"t5": "T5", "mt5": "MT5", "umt5": "UMT5"}),
+    ((5, 15), relative_bias.older_t5, {"switch_transformers": "SwitchTransformers"}),
+):
+    for _type, _prefix in _classes.items() if _until > _RELEASE else ():
+        _row = FAMILIES[_type]
+        FAMILIES[_type] = _row._replace(attention=(f"{_prefix}Attention",), forward=_forward)
 
 REFUSED = {
     "bros": "its scores depend on the boxes of every pair of tokens",

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from lfattn.hf.patching import plan
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import subclass
+from lfattn.hf.runtime.config_view import stock_implementation
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import STATE, State, patched_encoders
 
@@ -56,8 +57,17 @@ def _blank(stock: type[nn.Module], *_: object) -> nn.Module:
         # A head is complete only after its encoder, and an encoder may not be a whole model.
         if isinstance(self, PreTrainedModel):
             _patch_again(self)
+            _drop_missing_sdpa(self)
 
     return object.__new__(subclass.lookalike(stock, {"__setstate__": restore}))
+
+
+def _drop_missing_sdpa(model: PreTrainedModel) -> None:
+    """Under a transformers whose T5 has no SDPA yet, its stock layers would misread their masks."""
+    for part in model.modules():
+        lacks_it = isinstance(part, PreTrainedModel) and not part._supports_sdpa
+        if lacks_it and stock_implementation(part.config) == "sdpa":
+            part.config._attn_implementation_internal = "eager"
 
 
 def _patch_again(model: PreTrainedModel) -> None:
