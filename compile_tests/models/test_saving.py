@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors import SafetensorError
 from sentence_transformers import SentenceTransformer
 from torch import nn
@@ -21,6 +22,7 @@ from compile_tests.models.test_released import TEXTS
 from compile_tests.support.models import saved, tiny, tokens
 from lfattn.tools import cli
 
+RELEASE = Version(transformers.__version__).release
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 
 
@@ -50,6 +52,10 @@ def test_layers_dropped_or_moved(model_type, stack, kept, tmp_path):
     model.set_submodule(stack, nn.ModuleList(model.get_submodule(stack)[at] for at in kept))
     if model_type == "modernbert" and kept[0] != 0:  # its first layer has no norm
         with pytest.raises(ValueError, match="Keep the encoder's first layer in its place"):
+            model.save_pretrained(tmp_path / "new")
+        assert not list(tmp_path.iterdir())
+    elif model_type == "modernbert" and 1 not in kept and RELEASE < (5, 17):
+        with pytest.raises(ValueError, match=r"^Upgrade transformers"):
             model.save_pretrained(tmp_path / "new")
         assert not list(tmp_path.iterdir())
     else:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -76,6 +77,8 @@ def _depth(target: Target) -> Entry:
         values = vars(target.config).get(setting)
         if isinstance(values, list) and len(values) > max(numbers):
             found[setting] = [values[number] for number in numbers]
+    if any(found[x] != vars(target.config)[x] for x in _BY_LAYER if x in found):
+        _check_readable(target, found)
     if numbers != list(range(len(numbers))):
         _check_buildable(target, stack, found)
     return found
@@ -87,6 +90,18 @@ def _stack(encoder: nn.Module, depth: int, attention: nn.Module) -> str | None:
         if isinstance(module, nn.ModuleList) and attention in module.modules():
             return name if len(module) == depth else None
     return None
+
+
+def _check_readable(target: Target, settings: Entry) -> None:
+    """Before 5.17, transformers can't read a ModernBERT config that has one kind of layer only."""
+    config = entry.detach(copy.deepcopy(target.config))
+    try:
+        type(config).from_dict(config.to_dict() | settings)
+    except StrictDataclassError as error:
+        raise ValueError(
+            "Upgrade transformers, or use torch.save. This release could not load a config with "
+            f"the layers that the model now has: {settings}."
+        ) from error
 
 
 def _check_buildable(target: Target, stack: str, settings: Entry) -> None:
