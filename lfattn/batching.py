@@ -50,7 +50,7 @@ class Samples(NamedTuple):
     def unfolded(self, x: Tensor, like: str, axis: int) -> Tensor:
         """Takes the samples out of `axis`, which was as long as that of `like`, to the front."""
         sizes = [n for at, n in enumerate(self.tensors[like].shape) if at != self.axes.get(like)]
-        return x.unflatten(axis, (self.number, sizes[axis])).movedim(axis, 0)
+        return torch.unflatten(x, axis, (self.number, sizes[axis])).movedim(axis, 0)
 
 
 def forward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[tuple[Tensor, ...], int]:
@@ -83,8 +83,8 @@ def _batched(
 ) -> list[Tensor]:
     """`results` names, for each result, the argument whose examples and heads it has."""
     if samples.number > 0:  # so that a message gives the shapes that the caller sees
-        first = {name: x for name, x in samples.one(0).items() if name in Arguments._fields}
-        check_call(arguments._replace(**first).call())
+        first = arguments._asdict() | dict(samples.one(0))
+        check_call(Arguments._make(first[name] for name in Arguments._fields).call())
     into = _axis_to_fold_into(info, samples, arguments, results)
     if into is None:
         each = [run(samples.one(index)) for index in range(samples.number)]
