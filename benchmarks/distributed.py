@@ -13,7 +13,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.distributed.tensor import DTensor, Shard
 
 import lfattn
-from benchmarks.memory import _peak
+from benchmarks.memory import peak_of
 from benchmarks.race import PASSES, Step
 from benchmarks.workload import Workload
 from lfattn.table import format_table
@@ -63,11 +63,11 @@ def count(workload: Workload) -> dict[str, Any]:
         "ranks": mesh.size(),
         "length": workload.length,
         "sent": {name: _of_each(_sent(x)) for name, x in (steps | {"all-gather": gather}).items()},
-        "peak": {name: _of_each(_peak(step, "cpu")) for name, step in steps.items()},
+        "peak": {name: _of_each(peak_of(step, "cpu")) for name, step in steps.items()},
     }
     if dist.get_rank() == 0:
         alone = _steps(workload, workload.tensors())
-        result["peak of one process"] = {name: _peak(step, "cpu") for name, step in alone.items()}
+        result["peak of one process"] = {name: peak_of(step, "cpu") for name, step in alone.items()}
     dist.barrier()
     return result
 

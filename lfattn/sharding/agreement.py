@@ -84,7 +84,8 @@ def _unless_equal(mine: _Report, groups: Sequence[str], device: str) -> dict[int
 
 def _compare(reports: dict[int, _Report]) -> None:
     for (rank, one), (other_rank, other) in itertools.pairwise(reports.items()):
-        for name in sorted(one.facts | other.facts):
+        shared = one.facts.keys() & other.facts.keys()
+        for name in (*sorted(shared), *sorted(one.facts.keys() ^ other.facts.keys())):
             here, there = one.facts.get(name), other.facts.get(name)
             if here != there:
                 raise ValueError(

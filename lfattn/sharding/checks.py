@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lfattn.checks import check_call
@@ -52,7 +51,7 @@ def _check_cut(name: str, x: DTensor) -> None:
         )
 
 
-def check_ranks_agree(arguments: Arguments, mesh: DeviceMesh) -> Tensor:
+def check_ranks_agree(arguments: Arguments) -> Tensor:
     """On options, shapes and placements, and on the masks and buckets that each holds whole."""
     facts, sizes, whole = {}, [], {}
     for name, x in arguments._asdict().items():
@@ -70,8 +69,7 @@ def check_ranks_agree(arguments: Arguments, mesh: DeviceMesh) -> Tensor:
             facts[name] += f", placed {list(x.placements)}"
             if not x.is_floating_point() and all(p.is_replicate() for p in x.placements):
                 whole[name] = x.to_local()
-    template = json.dumps(facts)
-    receipt: Tensor = agree_op(
-        group_names(mesh), mesh.device_type, template, sizes, [*whole], [*whole.values()]
-    )
+    query: Any = arguments.query
+    mine, groups = query.detach().to_local(), group_names(query.device_mesh)
+    receipt: Tensor = agree_op(mine, groups, json.dumps(facts), sizes, [*whole], [*whole.values()])
     return receipt

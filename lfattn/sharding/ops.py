@@ -20,6 +20,7 @@ from lfattn.sharding.agreement import agreement_among
 from lfattn.sharding.sequence import Ranks, Slice
 
 _RANKS = "str[] groups, int dim, SymInt length, int serial"
+_ORDER = "the order of calls"
 
 
 def serial_of(operator: Any) -> int:
@@ -36,28 +37,39 @@ def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[
 
 
 def _agree(
+    query: Tensor,
     groups: list[str],
-    device: str,
     template: str,
     sizes: Sequence[int],
     names: Sequence[str],
     tensors: Sequence[Tensor],
 ) -> Tensor:
-    """`template` is a JSON object with a `%d` for each of `sizes`, which may be symbolic."""
-    with agreement_among(groups, device) as facts:
+    """`template` is a JSON object with a `%d` for each of `sizes`, which may be symbolic.
+
+    `query` gives the device, and keeps a compiler from taking the call for a constant.
+    """
+    with agreement_among(groups, query.device.type) as facts:
+        facts[_ORDER] = "the start of a call"
         facts.update(json.loads(template % tuple(sizes)))
         facts.update({f"{name}'s values": x for name, x in zip(names, tensors, strict=True)})
-    return _receipt(groups, device)
+    return _receipt(query)
 
 
-def _receipt(groups: list[str], device: str, *_: Any) -> Tensor:
-    return torch.zeros(1, dtype=torch.bool, device=device)
+def _receipt(query: Tensor, *_: Any) -> Tensor:
+    return query.new_zeros(1, dtype=torch.bool)
+
+
+def _in_turn(step: str, ranks: Ranks, arguments: Arguments) -> Slice:
+    """Each rank compiles its own graph, and could swap two calls that are independent."""
+    with agreement_among(ranks.groups, arguments.query.device.type) as facts:
+        facts[_ORDER] = step
+    return Slice(ranks, arguments)
 
 
 def _forward(
     groups: list[str], dim: int, length: int, serial: int, receipt: Tensor, *args: Any
 ) -> tuple[Tensor, Tensor]:
-    out, lse = Slice(Ranks(groups, dim, length, serial), Arguments(*args)).forward()
+    out, lse = _in_turn(f"forward {serial}", Ranks(groups, dim, length), Arguments(*args)).forward()
     return out, lse
 
 
@@ -73,13 +85,13 @@ def _backward(
     wants_bias: bool,
     *args: Any,
 ) -> list[Tensor]:
-    mine = Slice(Ranks(groups, dim, length, serial), Arguments(*args))
+    mine = _in_turn(f"backward {serial}", Ranks(groups, dim, length), Arguments(*args))
     return list(mine.backward(Upstream(Result(out, lse), grad_out, grad_lse, wants_bias)).values())
 
 
 agree_op = _define(
     "_agree",
-    "(str[] groups, str device, str template, SymInt[] sizes, str[] names, Tensor[] tensors) "
+    "(Tensor query, str[] groups, str template, SymInt[] sizes, str[] names, Tensor[] tensors) "
     "-> Tensor",
     _agree,
     _receipt,

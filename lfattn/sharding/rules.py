@@ -19,7 +19,6 @@ from lfattn.sharding.agreement import announce
 from lfattn.sharding.checks import check_distributed, check_ranks_agree
 from lfattn.sharding.collectives import group_names
 from lfattn.sharding.placement import Plan, sequence_dim
-from lfattn.sharding.sequence import Ranks
 
 _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or can't, be told of
 
@@ -27,7 +26,7 @@ _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or
 def report_refusal(error: Exception, query: object) -> None:
     """Tell the other ranks of a sharded sequence that this one has refused its call.
 
-    For an error from before the op's own checks. Any other is let be.
+    It does nothing for an error that has left a rule, or while a compiler traces.
     """
     if not isinstance(query, DTensor) or hasattr(error, _SETTLED) or is_fake(query):
         return
@@ -46,9 +45,8 @@ def _forward(*args: Any) -> tuple[DTensor, ...]:
     if plan.sequence_dim is None:
         results = op.forward_op(*plan.arguments())
     else:
-        receipt = check_ranks_agree(arguments, plan.mesh)
-        ranks = _ranks(plan, plan.sequence_dim, ops.forward_op)
-        results = ops.forward_op(*ranks, receipt, *plan.arguments())
+        receipt = check_ranks_agree(arguments)
+        results = _on_slice(ops.forward_op, plan, receipt, *plan.arguments())
     return tuple(plan.joined(x, arguments.query) for x in results)
 
 
@@ -68,15 +66,16 @@ def _backward(
     if plan.sequence_dim is None:
         found = op.backward_op(*mine)
     else:
-        found = ops.backward_op(*_ranks(plan, plan.sequence_dim, ops.backward_op), *mine)
+        found = _on_slice(ops.backward_op, plan, *mine)
     return [
         plan.joined_bias_gradient(x) if at == BIAS else plan.joined(x, args[at])
         for at, x in zip(differentiated(arguments, wants_bias), found, strict=True)
     ]
 
 
-def _ranks(plan: Plan, dim: int, operator: Any) -> Ranks:
-    return Ranks(group_names(plan.mesh), dim, plan.whole.query.shape[2], ops.serial_of(operator))
+def _on_slice(operator: Any, plan: Plan, *args: Any) -> Any:
+    groups, length = group_names(plan.mesh), plan.whole.query.shape[2]
+    return operator(groups, plan.sequence_dim, length, ops.serial_of(operator), *args)
 
 
 def _register(public: Any, rule: Callable[..., Any]) -> None:

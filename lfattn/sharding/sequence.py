@@ -4,9 +4,9 @@ Each allowed score is computed once. If its query and key lie in one slice, the 
 there. Otherwise the key travels to the query, except that a global query travels to the keys.
 """
 
-import contextlib
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -33,7 +33,6 @@ class Ranks(NamedTuple):
     groups: list[str]  # this rank's group along each dimension of the mesh
     dim: int  # the one that shards the sequence
     length: int  # of the whole sequence
-    serial: int  # this call's place among the others in a compiled graph
 
 
 class _Visitors(NamedTuple):
@@ -144,13 +143,9 @@ class Slice:
             self.globals.add_back((global_keys, global_queries), (grads.keys, grads.global_queries))
         return found
 
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
+    def _together(self) -> AbstractContextManager[object]:
         """A backend may refuse on one rank alone, and the others would wait for its answers."""
-        with agreement_among(self.ranks.groups, self.device.type) as facts:
-            # Each rank compiles its own graph, and could swap two calls that are independent.
-            facts["the order of calls in compiled code"] = f"call {self.ranks.serial}"
-            yield
+        return agreement_among(self.ranks.groups, self.device.type)
 
     def _receive(self, upstream: Upstream | None) -> _Visitors:
         def send(route: Route | None, mine: _Bundle) -> _Bundle:
