@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -74,17 +74,17 @@ def count(workload: Workload) -> dict[str, Any]:
 
 def _slices(workload: Workload, mesh: DeviceMesh) -> list[DTensor]:
     mine = workload.but(length=workload.length // mesh.size()).tensors()
-    return [DTensor.from_local(x.detach(), mesh, [Shard(2)]).requires_grad_() for x in mine]
+    return [DTensor.from_local(x.detach(), mesh, [Shard(2)]) for x in mine]
 
 
 def _steps(workload: Workload, tensors: Sequence[Tensor]) -> dict[str, Step]:
-    query, key, value, grad_out = tensors
+    query, key, value, grad_out = (x.requires_grad_() for x in tensors)
     is_global = workload.positions() < workload.globals
     attend = functools.partial(
         lfattn.sliding_window, query, key, value, workload.window, global_attention_mask=is_global
     )
     return {
-        "forward": torch.no_grad()(attend),
+        "forward": torch.no_grad()(lambda: [attend()]),
         "training": lambda: torch.autograd.grad(attend(), (query, key, value), grad_out.detach()),
     }
 

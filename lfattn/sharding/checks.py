@@ -44,7 +44,8 @@ def _check_cut(name: str, x: DTensor) -> None:
             )
         elif not (placement.is_replicate() or placement.is_partial()):
             return
-    if (given := list(x.detach().to_local().shape)) != expected:
+    detached: Any = x.detach()  # a DTensor, which torch types as a Tensor
+    if (given := list(detached.to_local().shape)) != expected:
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, so this rank's part must have {tuple(expected)}, "
             f"got {tuple(given)}. Cut it as torch.chunk does, and give from_local the whole shape."
