@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.distributed.tensor import DTensor, Shard
 
 import lfattn
-from benchmarks.memory import peak
+from benchmarks.memory import peak_of
 from benchmarks.race import PASSES, Step
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
@@ -63,28 +63,28 @@ def count(workload: Workload) -> dict[str, Any]:
         "ranks": mesh.size(),
         "length": workload.length,
         "sent": {name: _of_each(_sent(x)) for name, x in (steps | {"all-gather": gather}).items()},
-        "peak": {name: _of_each(peak(step, "cpu")) for name, step in steps.items()},
+        "peak": {name: _of_each(peak_of(step, "cpu")) for name, step in steps.items()},
     }
     if dist.get_rank() == 0:
         alone = _steps(workload, workload.tensors())
-        result["peak of one process"] = {name: peak(step, "cpu") for name, step in alone.items()}
+        result["peak of one process"] = {name: peak_of(step, "cpu") for name, step in alone.items()}
     dist.barrier()
     return result
 
 
 def _slices(workload: Workload, mesh: DeviceMesh) -> list[DTensor]:
     mine = workload.but(length=workload.length // mesh.size()).tensors()
-    return [DTensor.from_local(x.detach(), mesh, [Shard(2)]).requires_grad_() for x in mine]
+    return [DTensor.from_local(x.detach(), mesh, [Shard(2)]) for x in mine]
 
 
 def _steps(workload: Workload, tensors: Sequence[Tensor]) -> dict[str, Step]:
-    query, key, value, grad_out = tensors
+    query, key, value, grad_out = (x.requires_grad_() for x in tensors)
     is_global = workload.positions() < workload.globals
     attend = functools.partial(
         lfattn.sliding_window, query, key, value, workload.window, global_attention_mask=is_global
     )
     return {
-        "forward": torch.no_grad()(attend),
+        "forward": torch.no_grad()(lambda: [attend()]),
         "training": lambda: torch.autograd.grad(attend(), (query, key, value), grad_out.detach()),
     }
 

@@ -111,6 +111,6 @@ def _deberta(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[str,
     return {
         "length": base.length,
         "difference": difference,
-        "bytes": {name: memory.peak(step, base.device) for name, step in steps.items()},
+        "bytes": {name: memory.peak_of(step, base.device) for name, step in steps.items()},
         "seconds": turns.in_turn({name: timer(x, inputs) for name, x in both.items()}, rounds),
     }

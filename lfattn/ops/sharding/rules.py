@@ -13,14 +13,13 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 
 from lfattn.core import dispatch
-from lfattn.core.schema import BIAS, Arguments, differentiated
 from lfattn.ops import op
+from lfattn.core.schema import BIAS, Arguments, differentiated
 from lfattn.ops.sharding import ops
 from lfattn.ops.sharding.agreement import announce
 from lfattn.ops.sharding.checks import check_distributed, check_ranks_agree
 from lfattn.ops.sharding.collectives import group_names
 from lfattn.ops.sharding.placement import Plan, sequence_dim
-from lfattn.ops.sharding.sequence import Ranks
 
 _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or can't, be told of
 
@@ -28,7 +27,7 @@ _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or
 def report_refusal(error: Exception, query: object) -> None:
     """Tell the other ranks of a sharded sequence that this one has refused its call.
 
-    For an error from before the op's own checks. Any other is let be.
+    It does nothing for an error that has left a rule, or while a compiler traces.
     """
     if not isinstance(query, DTensor) or hasattr(error, _SETTLED) or is_fake(query):
         return
@@ -47,9 +46,8 @@ def _forward(*args: Any) -> tuple[DTensor, ...]:
     if plan.sequence_dim is None:
         results = op.forward_op(*plan.arguments())
     else:
-        receipt = check_ranks_agree(arguments, plan.mesh)
-        ranks = _ranks(plan, plan.sequence_dim, ops.forward_op)
-        results = ops.forward_op(*ranks, receipt, *plan.arguments())
+        receipt = check_ranks_agree(arguments)
+        results = _on_slice(ops.forward_op, plan, receipt, *plan.arguments())
     return tuple(plan.joined(x, arguments.query) for x in results)
 
 
@@ -69,15 +67,16 @@ def _backward(
     if plan.sequence_dim is None:
         found = op.backward_op(*mine)
     else:
-        found = ops.backward_op(*_ranks(plan, plan.sequence_dim, ops.backward_op), *mine)
+        found = _on_slice(ops.backward_op, plan, *mine)
     return [
         plan.joined_bias_gradient(x) if at == BIAS else plan.joined(x, args[at])
         for at, x in zip(differentiated(arguments, wants_bias), found, strict=True)
     ]
 
 
-def _ranks(plan: Plan, dim: int, operator: Any) -> Ranks:
-    return Ranks(group_names(plan.mesh), dim, plan.whole.query.shape[2], ops.serial_of(operator))
+def _on_slice(operator: Any, plan: Plan, *args: Any) -> Any:
+    groups, length = group_names(plan.mesh), plan.whole.query.shape[2]
+    return operator(groups, plan.sequence_dim, length, ops.serial_of(operator), *args)
 
 
 def _register(public: Any, rule: Callable[..., Any]) -> None:
