@@ -19,6 +19,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "dropout": base.but(dropout_p=0.1),
         "bias": base.but(bias=True),
         "ContentBias, DeBERTa-v3's": base.but(content_bias=True),
+        "bfloat16": base.but(dtype="bfloat16"),
         "half padding": base.but(padding=length // 2),
         "packed, 512 each": base.but(document=512),
         "one head, as many tokens": base.but(heads=1, length=length * base.heads),
@@ -31,6 +32,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "bfloat16": base.but(dtype="bfloat16"),
         "float16": base.but(dtype="float16"),
         "128 tokens": base.but(length=128),
+        "half the length, all in the window": base.but(length=length // 2, window=length),
     }
     field = [Entry(name, ours("auto"), workload) for name, workload in features.items()]
     results: dict[str, Any] = {

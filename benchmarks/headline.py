@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import BLOCKED_SDPA, DENSE_SDPA, FLEX, LONGFORMER, ours
-from benchmarks.race import PASSES, entries, only, timings
+from benchmarks.race import PASSES, Entry, entries, only, timings
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
@@ -19,6 +19,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     field = entries(
         base, [ours("auto"), ours("chunks"), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA]
     )
+    field.append(Entry("lfattn auto, no globals", ours("auto"), base.but(globals=0)))
     found = timings(field, rounds, {"torch.mm": lambda: [square @ square]})
     return {
         "workload": dataclasses.asdict(base),

@@ -60,10 +60,8 @@ def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = No
             if key not in _loaded:
                 tile = PROCESSORS[host()].register_tile
                 content = None if content_dtype is None else _name(content_dtype)
-                fused = name in ("forward", "backward")
-                dot = (
-                    fused and dtype == torch.bfloat16 and host() == "avx512" and has_bfloat16_dot()
-                )
+                dot = name in ("forward", "backward") and dtype == torch.bfloat16
+                dot = dot and host() == "avx512" and has_bfloat16_dot()
                 _loaded[key] = _load(Variant(name, _name(dtype), tile, content, dot), host())
     return _loaded[key]
 

@@ -1,7 +1,7 @@
 """Huge pages for large results, as NumPy asks for by default and torch doesn't.
 
-A large tensor is fresh memory from the system. Faulting it in 4 kB at a time can take several times
-as long as writing it.
+A large tensor is often fresh memory from the system. Faulting it in 4 kB at a time can take several
+times as long as writing it.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-SMALLEST = 2**25  # bytes; glibc reuses the memory of smaller blocks
+SMALLEST = 2**22  # bytes; so many always hold a whole huge page
 
 
 def prefer_huge(x: Tensor) -> Tensor:
