@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Task
+from lfattn.kernels.tvm.cpu.cache_lines import CACHE_LINE, odd_stride, prefetch
 from lfattn.kernels.tvm.cpu.interface import GLOBAL, ContentGradients, ContentInputs
 from lfattn.kernels.tvm.cpu.packing import Packer
-from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch
 from lfattn.kernels.tvm.cpu.relative_bias import (
     diagonals,
     first_diagonal,
@@ -107,9 +107,7 @@ class ContentGradient:
 
     def __init__(self, bias: ContentBias, outputs: ContentGradients, section_length: Expr) -> None:
         self.bias, self.outputs, self.schedule, self.simd = bias, outputs, bias.schedule, bias.simd
-        # An odd number of cache lines, so that a column doesn't crowd into a few cache sets.
-        per_line = CACHE_LINE // 4
-        self.stride = let((ir.ceil_div(bias.num_columns, per_line) | 1) * per_line)
+        self.stride = odd_stride(bias.num_columns)
         allocate = self.schedule.packer.allocate
         self.query_acc = allocate(self.schedule.panel_rows * self.stride)
         self.key_acc = allocate(section_length * self.stride)

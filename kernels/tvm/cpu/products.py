@@ -5,12 +5,11 @@ product's depth by `pair_rows` or `pair_columns`, which otherwise do nothing.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu import bfloat16_pairs
-from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch
+from lfattn.kernels.tvm.cpu.cache_lines import FLOATS_PER_LINE, prefetch
 from lfattn.kernels.tvm.cpu.schedule import Schedule, Tile
 from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, let, loop, when
@@ -88,10 +87,10 @@ class Products:
                     lambda r, k: keys[(j + r) * stride + k],
                     lambda k, v: simd.load(q_t, k * simd.tile_m + v * simd.lanes),
                     lambda r, v: simd.splat(0.0),
-                    vectors,
-                    rows,
-                    UNROLL,
-                    self._multiply_add,
+                    vectors=vectors,
+                    rows=rows,
+                    unroll=UNROLL,
+                    multiply_add=self._multiply_add,
                 )
                 if scale is not None:
                     acc = [[x * simd.splat(scale) for x in row] for row in acc]
@@ -119,16 +118,15 @@ class Products:
             with loop(ir.ceil_div(head_dim, rows)) as group:
                 column = let(group * rows)
                 target = acc.at(column * simd.tile_m)
-
                 new = simd.microkernel(
                     depth,
                     lambda r, k: values[k * stride + column + r],
                     lambda k, v: simd.load(p, k * simd.tile_m + v * simd.lanes),
                     lambda r, v: simd.splat(0.0),
-                    vectors,
-                    rows,
-                    UNROLL,
-                    self._multiply_add,
+                    vectors=vectors,
+                    rows=rows,
+                    unroll=UNROLL,
+                    multiply_add=self._multiply_add,
                 )
                 simd.add_tile(target, simd.tile_m, new, rescale)
 
@@ -144,10 +142,9 @@ class Products:
             with loop(ir.div(stride, 2 * simd.lanes)) as pair:
                 column = let(pair * 2 * simd.lanes)
                 target = acc.at(let(j * stride + column))
-                for r, v in itertools.product(
-                    range(simd.rows), range(0, 2 * simd.lanes, CACHE_LINE // 4)
-                ):
-                    prefetch(target[(simd.rows + r) * stride + v])
+                for r in range(simd.rows, 2 * simd.rows):  # of the next register tile
+                    for start in range(0, 2 * simd.lanes, FLOATS_PER_LINE):
+                        prefetch(target[r * stride + start])
                 new = simd.microkernel(
                     depth,
                     lambda r, k: p[(j + r) * simd.tile_m + k],

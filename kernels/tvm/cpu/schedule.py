@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
+from lfattn.kernels.tvm.cpu.cache_lines import odd_stride, prefetch_row
 from lfattn.kernels.tvm.cpu.interface import GLOBAL, ORDINARY, PADDING
 from lfattn.kernels.tvm.cpu.packing import Packer
-from lfattn.kernels.tvm.cpu.prefetch import CACHE_LINE, prefetch_row
 from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i32, i64, let, loop, when
 
@@ -75,12 +75,8 @@ class Schedule:
         self.padded_tile_n = TILE_N + NARROW_ROWS
         self.padded_head_dim = packer.padded(arguments.head_dim)
         self.padded_head_dim_v = packer.padded(arguments.head_dim_v)
-        # An odd number of cache lines, so that a column doesn't crowd into a few cache sets.
-        per_line = CACHE_LINE // 4
-        self.k_stride, self.v_stride = (
-            let((ir.ceil_div(dim, per_line) | 1) * per_line)
-            for dim in (self.padded_head_dim, self.padded_head_dim_v)
-        )
+        self.k_stride = odd_stride(self.padded_head_dim)
+        self.v_stride = odd_stride(self.padded_head_dim_v)
         self.k = packer.allocate(self.padded_tile_n * self.k_stride)
         self.v = packer.allocate(self.padded_tile_n * self.v_stride)
 
@@ -115,8 +111,8 @@ class Schedule:
                 )
                 panel = Panel(first, count, dilation, is_global, owned)
                 self._gather_rows(task, panel)
-                cursor.value = first + count * dilation
                 yield panel
+                cursor.value = first + count * dilation
 
     @contextlib.contextmanager
     def query_tiles(self, panel: Panel) -> Iterator[Expr]:
@@ -148,9 +144,9 @@ class Schedule:
                         task, first, end.value, dilation, is_global, TILE_N
                     )
                     count = self._gather_keys(task, panel, first, slots, dilation, is_global)
-                    cursor.value = first + slots * dilation
                     with when(count > 0):
                         yield KeyTile(first, count, is_global, owned)
+                    cursor.value = first + slots * dilation
 
     @contextlib.contextmanager
     def tiles(self, panel: Panel, keys: KeyTile) -> Iterator[Tile]:
@@ -211,9 +207,6 @@ class Schedule:
             found.value = T.Select(self.key_position[more - 1] < position, more, found.value)
         return let(found.value)
 
-    def _kv_head(self, task: Task) -> Expr:
-        return let(ir.div(task.head, ir.div(self.arguments.heads, self.arguments.kv_heads)))
-
     def _position(self, task: Task, index: Expr, is_global: Expr) -> Expr:
         table = self.arguments.inputs.global_positions
         return let(T.if_then_else(is_global, table[task.batch, index], index))
@@ -270,7 +263,7 @@ class Schedule:
                 self.key_slot[found.value] = i32(slot)
                 found.value += 1
         count = let(found.value)
-        kv_head = self._kv_head(task)
+        kv_head = let(ir.div(task.head, ir.div(arguments.heads, arguments.kv_heads)))
         for tensor, rows, stride, dim in (
             (inputs.key, self.k, self.k_stride, self.padded_head_dim),
             (inputs.value, self.v, self.v_stride, self.padded_head_dim_v),

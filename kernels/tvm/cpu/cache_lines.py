@@ -1,11 +1,17 @@
-"""Asks for cache lines ahead of their use."""
+"""Cache lines: asking for them ahead of their use, and spreading rows over them."""
 
 from collections.abc import Sequence
 
 from lfattn.kernels.tvm import ir
-from lfattn.kernels.tvm.ir import Buffer, Expr, T, Variable, i64
+from lfattn.kernels.tvm.ir import Buffer, Expr, T, Variable, i64, let
 
 CACHE_LINE = 64  # bytes
+FLOATS_PER_LINE = CACHE_LINE // 4
+
+
+def odd_stride(floats: Expr) -> Expr:
+    """A row's room, as an odd number of lines, so that a column doesn't crowd into a few sets."""
+    return let((ir.ceil_div(floats, FLOATS_PER_LINE) | 1) * FLOATS_PER_LINE)
 
 
 def prefetch(element: Expr) -> None:
