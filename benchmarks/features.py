@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from benchmarks.contenders import BLOCKED_SDPA, PLAIN_SDPA, ours
-from benchmarks.race import PASSES, Entry, entries, progress, race
+from benchmarks.race import PASSES, Entry, entries, only, progress, race, timings
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
@@ -37,7 +37,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     field = [Entry(name, ours("auto"), workload) for name, workload in features.items()]
     results: dict[str, Any] = {
         "workload": dataclasses.asdict(base),
-        "features": race(field, 2 * rounds),
+        "features": only("median", timings(field, 3 * rounds)),
         "content": _content_bias(base, rounds),
         "shapes": {},
     }

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.contenders import ours
 from benchmarks.memory import peak_memory
-from benchmarks.race import PASSES, Entry, progress, race
+from benchmarks.race import PASSES, Entry, only, progress, race, timings
 from benchmarks.workload import Workload
 from lfattn.table import format_table
 
@@ -27,15 +27,21 @@ print(middle - start, time.perf_counter() - middle)
 """
 
 
+def growth(base: Workload, rounds: int) -> dict[str, dict[str, float]]:
+    """Medians: a short step's best turn escapes a shared CPU's noise, which a long one's can't."""
+    lengths = {"base": base.length, "long": 10 * base.length}
+    field = [Entry(name, ours("auto"), base.but(length=x)) for name, x in lengths.items()]
+    return only("median", timings(field, 3 * rounds))
+
+
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
     lead = ours("auto")
-    field = [Entry("base", lead, base), Entry("long", lead, base.but(length=10 * base.length))]
-    million = Entry("million", lead, base.but(heads=1, length=10**6))
     results: dict[str, Any] = {
         "workload": dataclasses.asdict(base),
-        "seconds": race([*field, million], rounds),
+        "median_seconds": growth(base, rounds),
+        "seconds": race([Entry("million", lead, base.but(heads=1, length=10**6))], rounds),
+        "bytes": peak_memory([Entry("base", lead, base)]),
     }
-    results["bytes"] = peak_memory(field[:1])
     progress("  starting new processes")
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"LFATTN_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
@@ -55,7 +61,7 @@ def report(results: dict[str, Any]) -> str:
         ["", "forward", "forward + backward"],
         [
             "ten times the length, as a multiple",
-            *(f"{seconds[x]['long'] / seconds[x]['base']:.1f}x" for x in PASSES),
+            *(f"{x['long'] / x['base']:.1f}x" for x in results["median_seconds"].values()),
         ],
         ["a million tokens on one head", *(f"{seconds[x]['million']:.2f} s" for x in PASSES)],
         [
