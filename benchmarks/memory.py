@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 import lfattn
-from benchmarks.race import CANNOT, PASSES, Entry, Step, steps
+from benchmarks.race import CANNOT, PASSES, Entry, steps
 
 
 def peak_memory(field: Sequence[Entry]) -> dict[str, dict[str, int]]:
@@ -17,12 +17,12 @@ def peak_memory(field: Sequence[Entry]) -> dict[str, dict[str, int]]:
         with contextlib.suppress(*CANNOT), lfattn.use_backend(contender.backend):
             for which, step in steps(contender, contender.task(workload)).items():
                 step()
-                used = peak(step, workload.device)
+                used = peak_of(step, workload.device)
                 least[which][name] = min(least[which].get(name, used), used)
     return least
 
 
-def peak(step: Step, device: str) -> int:
+def peak_of(step: Callable[[], object], device: str) -> int:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

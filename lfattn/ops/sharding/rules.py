@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 
 from lfattn.core import dispatch
-from lfattn.ops import op
 from lfattn.core.schema import BIAS, Arguments, differentiated
+from lfattn.ops import op
 from lfattn.ops.sharding import ops
 from lfattn.ops.sharding.agreement import announce
 from lfattn.ops.sharding.checks import check_distributed, check_ranks_agree
