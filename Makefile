@@ -5,13 +5,16 @@ OLDEST_PYTHON ?= 3.10
 PYTEST := pytest -q -n logical --maxprocesses 4 --dist worksteal
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-oldest mutations lint benchmark compile-matrix gpu-check gpu-tune models
+.PHONY: demo test test-sweeps test-long test-oldest mutations lint benchmark compile-matrix gpu-check gpu-tune models
 
 demo: .venv/lfattn-installed
 	$(BIN)/python -m examples.long_document $(ARGS)
 
 test: .venv/tools-installed
-	$(BIN)/$(PYTEST) $(ARGS)
+	$(BIN)/$(PYTEST) -m "not sweep" $(ARGS)
+
+test-sweeps: .venv/tools-installed
+	$(BIN)/$(PYTEST) -m sweep $(ARGS)
 
 test-long: .venv/tools-installed
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -k matches_dense $(ARGS)

@@ -43,8 +43,12 @@ def draw(out: Path) -> str:
     return words
 
 
-if __name__ == "__main__":
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("attention.png"))
-    path = parser.parse_args().out
+    path = parser.parse_args(arguments).out
     print(f"Wrote {path}. The most weight goes to: {draw(path)}")
+
+
+if __name__ == "__main__":
+    main()

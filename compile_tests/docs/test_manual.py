@@ -60,7 +60,7 @@ def test_the_command_parses(line, monkeypatch, tmp_path):
         case ["lfattn", *arguments]:
             with pytest.raises(Parsed):
                 cli.main(arguments)
-        case ["python", "-m", module, *arguments]:
+        case ["python", "-m", module, *arguments] | ["torchrun", _, "-m", module, *arguments]:
             is_package = importlib.util.find_spec(module).submodule_search_locations
             with pytest.raises(Parsed):
                 importlib.import_module(module + ".__main__" * bool(is_package)).main(arguments)

@@ -16,6 +16,7 @@ from benchmarks.workload import Workload
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.strategies import ALL_DTYPES, cases
 from lfattn import sliding_window
+from lfattn.ops.sharding import crossing, sequence
 from lfattn.tools import selftest
 from lfattn.tools.selftest import Case, Sample
 
