@@ -25,7 +25,8 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
 
 
 def _band_pieces(cutter: Cutter) -> Iterator[Piece]:
-    left, right, _, _, block = cutter.call.pattern
+    pattern = cutter.call.pattern
+    left, right, block = pattern.left, pattern.right, pattern.block
     for heads in head_runs(cutter.call.pattern, cutter.heads, cutter.key_heads):
         dilation = heads.dilation
         for rows in _row_chunks(cutter.length, dilation):

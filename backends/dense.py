@@ -81,7 +81,7 @@ def weights(call: Call, qkv: QKV, seen: Tensor) -> tuple[Tensor, Tensor]:
         scores = scores + bias_table.lookup(call.bias.to(dtype), j - i)
     if call.content is not None:
         places = bias_table.content_places(call.content, i[None], j[None, None])
-        for side, at in zip(call.content, places, strict=False):
+        for side, at in zip(call.content.sides, places, strict=True):
             scores = scores + bias_table.content_lookup(side.to(dtype), at)
     scores = scores.where(seen, -math.inf)
 

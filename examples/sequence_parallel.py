@@ -41,7 +41,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options.groups, rest = divmod(ranks, options.sequence_ranks)
     options.batch = options.batch or options.groups
     if rest or options.groups < 1 or options.batch % options.groups:
-        parser.error(f"--sequence-ranks must divide the {ranks} ranks, and the groups --batch")
+        parser.error(
+            f"--sequence-ranks must divide the {ranks} ranks into groups, and --batch must be a "
+            "multiple of their number"
+        )
     if options.out.is_file() or any(options.out.glob("*")):
         parser.error(f"{options.out} is not empty. Name a new folder")
     return options

@@ -32,7 +32,8 @@ class Composition(NamedTuple):
 
     def _pieces(self, cutter: Cutter) -> Iterator[Piece]:
         call, length = cutter.call, cutter.length
-        left, right, _, causal, block = call.pattern
+        pattern = call.pattern
+        left, right, causal, block = pattern.left, pattern.right, pattern.causal, pattern.block
         dtype = call.qkv.query.dtype if self.keeps_half else call.accumulate_dtype
         everyone = cutter.span(range(length), cutter.ordinary)
         i = everyone.positions[:, :, None]

@@ -159,7 +159,8 @@ class Cutter:
 
     def in_band(self, i: Tensor, j: Tensor, dilation: int) -> Tensor:
         """For rows and keys of the same residue."""
-        left, right, _, _, block = self.call.pattern
+        pattern = self.call.pattern
+        left, right, block = pattern.left, pattern.right, pattern.block
         ahead = j - (i - i % block)
         return (ahead >= -left * dilation) & (ahead < block + right * dilation)
 

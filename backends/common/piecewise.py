@@ -1,4 +1,4 @@
-"""Attention one piece at a time, in plain PyTorch: what `chunks` and `composition` share."""
+"""Attention one piece at a time, in plain PyTorch: for `chunks`, `composition` and sharding."""
 
 import itertools
 import math
@@ -79,7 +79,7 @@ def _take(call: Call, piece: Piece) -> QKV:
     """The piece's tokens, with a key and a value for each query head."""
     source = (call.global_qkv if piece.global_rows else None) or call.qkv
     query = piece.rows.take(source.query[:, piece.heads.query])
-    key, value = (piece.keys.take(x[:, piece.heads.key]) for x in source[1:])
+    key, value = (piece.keys.take(x[:, piece.heads.key]) for x in (source.key, source.value))
     group = query.shape[1] // key.shape[1]
     if group > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -102,7 +102,9 @@ def _score(call: Call, piece: Piece) -> _Scored:
         scores = capped * call.softcap
     if call.bias is not None:
         scores += bias_table.lookup(call.bias[heads.query].to(dtype), piece.offset).transpose(0, 1)
-    for side, places in zip(call.content or (), _content_places(call, piece), strict=False):
+    for side, places in zip(
+        call.content.sides if call.content else (), _content_places(call, piece), strict=True
+    ):
         scores += bias_table.content_lookup(side[:, heads.query], places)
     if call.dropout is not None:
         b = torch.arange(len(query), device=query.device)[:, None, None, None]

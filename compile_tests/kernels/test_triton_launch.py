@@ -27,10 +27,10 @@ from compile_tests.support.strategies import cases
 from compile_tests.support.tools import backends_used, qkv
 from lfattn.backends import plans, selection
 from lfattn.backends import triton as backend
-from lfattn.kernels.triton import content_bias, direct, launch, tables
+from lfattn.kernels.triton import content_bias, direct, launch, mask_tables
 from lfattn.tools.selftest import Case, Sample, compare
 
-KERNELS = [*launch.KERNELS.values(), tables.tables_kernel, content_bias.buckets_kernel]
+KERNELS = [*launch.KERNELS.values(), mask_tables.tables_kernel, content_bias.buckets_kernel]
 
 
 class Named:

@@ -20,7 +20,7 @@ import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import ROOT
 from lfattn.core.table import format_table
-from lfattn.hf.models.table import REFUSED
+from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching.target import Target
 from lfattn.hf.sharding import objection
 

@@ -17,7 +17,7 @@ from transformers import (
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
-from lfattn.hf.models.table import FAMILIES
+from lfattn.hf.models.families import FAMILIES
 from lfattn.hf.runtime import subclass
 
 every_type = pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Subject:
 def interpreted_with_small_tiles():
     """Inputs that the interpreter gets through in seconds then span many tiles and splits."""
     from compile_tests.support.interpreter import interpreted
-    from lfattn.kernels.triton import launch, tables
+    from lfattn.kernels.triton import launch, mask_tables
     from lfattn.kernels.triton.tiles import Tiles
 
     def tiles_for(kernel, *_):
@@ -52,7 +52,7 @@ def interpreted_with_small_tiles():
         interpreted(),
         mock.patch.object(launch, "tiles_for", tiles_for),
         many_splits(),
-        mock.patch.object(tables, "SCAN", 64),
+        mock.patch.object(mask_tables, "SCAN", 64),
     ):
         yield
 

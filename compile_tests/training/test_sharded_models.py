@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -83,6 +84,8 @@ def three_ranks():
     options(mesh)
     heads(mesh)
     bad_input(mesh)
+    wrapped(mesh)
+    memory(mesh)
 
 
 def options(mesh):
@@ -151,7 +154,49 @@ def bad_input(mesh):
         with pytest.raises(ValueError, match="The ranks disagree|On rank 1|" + message):
             model(**good | (change if dist.get_rank() == 1 else {}))
     assert model(**good).loss.isfinite()
+    assert lfattn.describe(model).is_sharded
+    vectors = torch.full((1, 9, 32), float(dist.get_rank()))
+    with pytest.raises(ValueError, match="disagree on inputs_embeds"):
+        model(inputs_embeds=vectors)
+    layout = lfattn.shard_sequence(lfattn.patch(tiny("layoutlm")), mesh)
+    with pytest.raises(IndexError, match="bbox"):
+        layout(good["input_ids"], bbox=(5000 * last)[None, :, None].expand(2, -1, 4))
+    with pytest.raises(lfattn.UnsupportedModelError, match="layerdrop"):
+        lfattn.shard_sequence(lfattn.patch(tiny("flaubert", layerdrop=0.5)), mesh)
     assert lfattn.patch(model)(**good).logits.shape[1] == 90
+
+
+def wrapped(mesh):
+    alone = lfattn.patch(tiny("modernbert", transformers.AutoModelForMaskedLM))
+    inputs = tokens(60) | {"labels": torch.randint(50, (2, 60)), "num_items_in_batch": 500}
+    adapted = peft.get_peft_model(copy.deepcopy(alone), peft.LoraConfig(target_modules=["Wqkv"]))
+    found, expected = lfattn.shard_sequence(adapted, mesh)(**inputs), alone(**inputs)
+    assert_close(found[:2], (expected.loss, own(expected.logits)), atol=3e-4, rtol=1e-4)
+
+    holder = torch.nn.Sequential(lfattn.patch(tiny("bert")))
+    with pytest.warns(UserWarning, match="A Sequential holds this model"):
+        lfattn.shard_sequence(holder[0], mesh)
+    assert lfattn.shard_sequence(holder, mesh)(inputs["input_ids"])[0].shape[1] == 60
+
+
+def memory(mesh):
+    """What autograd keeps on a rank is near its share."""
+
+    def kept(model):
+        storages = {}
+
+        def note(x):
+            stored = (x.to_local() if hasattr(x, "to_local") else x).untyped_storage()
+            storages[stored.data_ptr()] = stored
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            model(**inputs)
+        weights = {x.untyped_storage().data_ptr() for x in model.parameters()}
+        return sum(x.nbytes() for at, x in storages.items() if at not in weights)
+
+    alone, inputs = lfattn.patch(tiny("roberta"), window=64), tokens(3000, 1)
+    assert kept(lfattn.shard_sequence(copy.deepcopy(alone), mesh)) < 1.2 * kept(alone) / mesh.size()
 
 
 def test_the_recipe_gives_the_loss_curve_of_one_process(tmp_path):

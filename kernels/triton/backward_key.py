@@ -20,6 +20,7 @@ from lfattn.kernels.triton.mainloop import (
     loop_over_globals,
     loop_over_split,
 )
+from lfattn.kernels.triton.mask_tables import is_global
 from lfattn.kernels.triton.memory import (
     gradient_heads,
     head_of,
@@ -30,7 +31,6 @@ from lfattn.kernels.triton.memory import (
 )
 from lfattn.kernels.triton.scores import dropout_keys, gradients, product
 from lfattn.kernels.triton.split import count_splits, is_last, split_of, store_partial, sum_partials
-from lfattn.kernels.triton.tables import is_global
 
 
 class Keys(NamedTuple):

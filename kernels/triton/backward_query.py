@@ -18,6 +18,7 @@ from lfattn.kernels.triton.mainloop import (
     loop_over_globals,
     loop_over_split,
 )
+from lfattn.kernels.triton.mask_tables import is_global
 from lfattn.kernels.triton.memory import (
     first_row,
     gradient_heads,
@@ -30,7 +31,6 @@ from lfattn.kernels.triton.memory import (
 )
 from lfattn.kernels.triton.scores import LOG2_E, dropout_keys, gradients, product
 from lfattn.kernels.triton.split import count_splits, is_last, split_of, store_partial, sum_partials
-from lfattn.kernels.triton.tables import is_global
 
 # An infinite lse makes a row's weights zero, which drops the row with no mask.
 ORDINARY_LSE = tl.constexpr(0)  # in the scores' base; infinite for global and padded rows

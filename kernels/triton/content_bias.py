@@ -12,10 +12,10 @@ import triton.language as tl
 
 from lfattn.core.call import ContentBias
 from lfattn.kernels.triton.direct import Launch
+from lfattn.kernels.triton.mask_tables import is_global
 from lfattn.kernels.triton.memory import head_of
 from lfattn.kernels.triton.plan import Planner
 from lfattn.kernels.triton.split import finish_stores
-from lfattn.kernels.triton.tables import is_global
 
 SCAN = 1024  # buckets in one step
 CHUNK = tl.constexpr(32)  # columns of a split's gradient in one step

@@ -14,6 +14,7 @@ from lfattn.kernels.triton.mainloop import (
     loop_over_globals,
     loop_over_split,
 )
+from lfattn.kernels.triton.mask_tables import is_global
 from lfattn.kernels.triton.memory import (
     first_row,
     head_of,
@@ -25,7 +26,6 @@ from lfattn.kernels.triton.memory import (
 )
 from lfattn.kernels.triton.scores import LN_2, dropout_keys, exp, kept, product, score
 from lfattn.kernels.triton.split import count_splits, is_last, load_partial, split_of, store_partial
-from lfattn.kernels.triton.tables import is_global
 
 # float32's lowest. A finite row_max, so that no row computes inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)

@@ -57,7 +57,7 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     arch = architecture(query.device)
     found = map(planner.strides.get, STRIDED)
     strides = Tensors(*[x and Strides._make(x) for x in found])
-    features, sizes = _features(call, arch), [disguised(x) for x in _sizes(call, splits)]
+    features, sizes = _features(call, arch), Sizes._make(map(disguised, _sizes(call, splits)))
     dilation = tuple(map(disguised, pattern.dilation))
     scales = float(call.score_scale), float(call.softcap or 0), dropout.gain if dropout else 1.0
 
@@ -70,7 +70,7 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
         num_tiles = max([tile_count(seqlen, d, tiles.tile_m) for d in set(pattern.dilation)])
         problem = Problem(
             strides,
-            Sizes._make([*sizes, disguised(num_tiles)]),
+            sizes._replace(num_tiles=disguised(num_tiles)),
             dilation,
             heads_per_program,
             *scales,
@@ -87,8 +87,8 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
             planner.scratch("content_partials", partial_rows * call.content.by_query.shape[3])
 
 
-def _sizes(call: Call, splits: int) -> tuple[int, ...]:
-    """The `Sizes` that all kernels share, which is all but the last."""
+def _sizes(call: Call, splits: int) -> Sizes:
+    """Each kernel fills in its own `num_tiles`."""
     _, num_heads, seqlen, _ = call.qkv.query.shape
     pattern, dropout, content = call.pattern, call.dropout, call.content
     threshold = dropout.threshold % 2**32 if dropout else 0
@@ -108,8 +108,8 @@ def _sizes(call: Call, splits: int) -> tuple[int, ...]:
         first_head=dropout.first_head if dropout else 0,
         first_token=dropout.first_token if dropout else 0,
         max_splits=splits,
-        num_tiles=None,
-    )[:-1]
+        num_tiles=0,
+    )
 
 
 def _features(call: Call, arch: int | str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lfattn.kernels.triton.tables import (
+from lfattn.kernels.triton.mask_tables import (
     GLOBALS,
     POSITIONS,
     REALS,

@@ -10,8 +10,8 @@ from lfattn.kernels.triton import bias_gradient
 from lfattn.kernels.triton.backward_query import NUM_STATISTICS
 from lfattn.kernels.triton.content_bias import add_content
 from lfattn.kernels.triton.launch import add_launches, max_splits
+from lfattn.kernels.triton.mask_tables import add_tables
 from lfattn.kernels.triton.plan import Layout, Planner, copied, dense_layout, heads_layout
-from lfattn.kernels.triton.tables import add_tables
 
 _GLOBAL = tuple(f"global_{name}" for name in QKV._fields)
 

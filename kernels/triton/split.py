@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from lfattn.kernels.triton.mask_tables import COUNTERS, GLOBALS, table
 from lfattn.kernels.triton.memory import zero_tile
-from lfattn.kernels.triton.tables import COUNTERS, GLOBALS, table
 
 
 class Split(NamedTuple):

@@ -1,4 +1,4 @@
-"""What lfattn's ops need from torch's dispatcher. Its private API is touched here only.
+"""What lfattn's ops need from torch's dispatcher. The dispatcher's private API stays here.
 
 `torch.library.custom_op` would do, but it triples the cost of a call that needs gradients,
 hard-codes autocast's dtype, and lets forward-mode differentiation return zeros.

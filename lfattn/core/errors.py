@@ -10,4 +10,4 @@ class BrokenBackendError(BackendError):
 
 
 class UnsupportedModelError(ValueError):
-    """`lfattn.patch` can't serve this model, and has left it untouched."""
+    """`patch` or `shard_sequence` can't serve this model, and has left it untouched."""

@@ -141,9 +141,10 @@ CONTENT = _positions("bias_by_query", "bias_by_key")
 (BIAS,) = _positions("bias")
 
 
-def differentiated(arguments: Arguments, wants_bias: bool) -> list[int]:
-    """The positions of the arguments whose gradients the backward op returns, in its order."""
-    return differentiated_among([at for at, x in enumerate(arguments) if x is not None], wants_bias)
+def differentiated(arguments: Arguments, wants_bias: bool) -> list[str]:
+    """The names of the arguments whose gradients the backward op returns, in its order."""
+    given = [at for at, x in enumerate(arguments) if x is not None]
+    return [Arguments._fields[at] for at in differentiated_among(given, wants_bias)]
 
 
 def differentiated_among(given: Sequence[int], wants_bias: bool) -> list[int]:

@@ -11,6 +11,7 @@ from lfattn.core.table import format_table
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.projections import has_global
 from lfattn.hf.runtime.settings import PATTERN_OPTIONS, GlobalTokens
+from lfattn.hf.runtime.state import SHARDING
 
 _LENGTHS = ("max_length", "trained_length")
 
@@ -34,6 +35,7 @@ class Description:
     trained_length: int | None = None  # as given to `patch`
     full_length: int | None = None  # documents up to this long get full attention
     unpad: bool = False
+    is_sharded: bool = False  # by `shard_sequence`
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -56,6 +58,8 @@ class Description:
             lines[0] += f", trained length {self.trained_length}"
         if self.unpad:
             lines[0] += ", unpadded"
+        if self.is_sharded:
+            lines[0] += ", sequence sharded"
         if self.full_length is not None:
             lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
         return "\n".join([*lines, format_table(rows)])
@@ -83,5 +87,14 @@ def describe(model: nn.Module) -> Description:
     names = _LENGTHS if settings.full_length else (*PATTERN_OPTIONS, *_LENGTHS)
     options = {name: getattr(settings, name) for name in names}
     options |= {"unpad": True} if settings.unpad else {}
-    rest = settings.trained_length, settings.full_length, settings.unpad
-    return Description(target.type, True, target.tables.limit, tuple(layers), options, *rest)
+    return Description(
+        model_type=target.type,
+        patched=True,
+        max_length=target.tables.limit,
+        layers=tuple(layers),
+        options=options,
+        trained_length=settings.trained_length,
+        full_length=settings.full_length,
+        unpad=settings.unpad,
+        is_sharded=SHARDING in vars(target.encoder),
+    )

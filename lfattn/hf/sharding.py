@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.patching.search import targets
+from lfattn.hf.patching.search import holders_of, targets
 from lfattn.hf.patching.target import Target, sides
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import SHARDING
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+    from lfattn.hf.runtime.sequence import Sharding
 
 Model = TypeVar("Model", bound=nn.Module)
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification")
@@ -25,6 +28,7 @@ _NOT_LOCAL = {
     "token_dropout": "it rescales its embeddings by the input's share of masked tokens",
     "reset_position_index_per_cell": "it counts positions from the start of each table cell",
     "expert_capacity": "its experts each take a fixed number of the input's tokens",
+    "layerdrop": "each rank would skip other layers",
     "chunk_size_feed_forward": "each rank's number of tokens would have to be a multiple of it",
 }
 _KNOWN = ("transformers.", "torch.", "peft.", "bitsandbytes.")
@@ -61,7 +65,7 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
             _check(target)
         facts["the patch"] = [target.settings() for target, _ in found]
     for target, heads in found:
-        is_alone = isinstance(model, PreTrainedModel) and not heads
+        is_alone = not heads and _is_outermost(model)
         has_token_head = is_alone and _is_named(target.model, _TOKEN_HEADS)
         is_encoder = target.model is target.encoder or _is_named(target.model, ("EncoderModel",))
         sharding = sequence.Sharding(mesh, not (has_token_head or (is_alone and is_encoder)))
@@ -72,9 +76,25 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
     return model
 
 
-def _extend(module: nn.Module, sharding: object, around: subclass.Around) -> None:
+def _extend(module: nn.Module, sharding: Sharding, around: subclass.Around) -> None:
     vars(module)[SHARDING] = sharding
     subclass.extend(module, {"forward": around})
+
+
+def _is_outermost(model: nn.Module) -> bool:
+    """Whether its output goes to the caller, and not to code that may pool it."""
+    if not (isinstance(model, PreTrainedModel) or type(model).__module__.startswith("peft.")):
+        return False
+    for holder in holders_of(model):
+        if type(holder).__module__.startswith("sentence_transformers."):
+            return False
+        if not isinstance(holder, PreTrainedModel):
+            warnings.warn(
+                f"A {type(holder).__name__} holds this model, and may now get only each rank's "
+                "slice of its output. To give it the whole, pass that module to shard_sequence.",
+                stacklevel=3,
+            )
+    return True
 
 
 def _is_named(model: nn.Module, endings: tuple[str, ...]) -> bool:

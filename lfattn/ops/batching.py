@@ -70,7 +70,7 @@ def backward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[list[Tenso
     def run(changes: Mapping[str, Any]) -> Any:
         return op(*given.replaced(changes).flat())
 
-    results = [Arguments._fields[at] for at in differentiated(given.forward, given.wants_bias)]
+    results = differentiated(given.forward, given.wants_bias)
     return _batched(run, info, samples, given.forward, results), 0
 
 

@@ -18,9 +18,9 @@ def band_scores(pattern: Pattern, heads: int, length: int) -> int:
         return heads * _block_scores(pattern, length)
     right = 0 if pattern.causal else pattern.right
 
-    def side(keys: int, step: int) -> int:
-        diagonals = max(min(keys, (length - 1) // step), 0)
-        return diagonals * length - step * diagonals * (diagonals + 1) // 2
+    def side(keys: int, dilation: int) -> int:
+        diagonals = max(min(keys, (length - 1) // dilation), 0)
+        return diagonals * length - dilation * diagonals * (diagonals + 1) // 2
 
     return sum(length + side(pattern.left, d) + side(right, d) for d in pattern.per_head(heads))
 
@@ -39,16 +39,18 @@ def _block_scores(pattern: Pattern, length: int) -> int:
 
 def _products(arguments: Arguments, over_keys: int, over_values: int) -> int:
     call = arguments.call()
-    batch, heads, length, size = call.qkv.query.shape
-    width = over_keys * size + over_values * call.qkv.value.shape[3]
+    batch, heads, length, head_dim = call.qkv.query.shape
+    width = over_keys * head_dim + over_values * call.qkv.value.shape[3]
     return 2 * batch * band_scores(call.pattern, heads, length) * width
 
 
 def _banded_product(
     a: Any, b: Any, left: int, right: int, mode: str, dilation: Any = (1,), **_: Any
 ) -> int:
-    batch, heads, length, size = b.shape
-    return int(2 * batch * size * band_scores(Pattern(left, right, tuple(dilation)), heads, length))
+    batch, heads, length, head_dim = b.shape
+    return int(
+        2 * batch * head_dim * band_scores(Pattern(left, right, tuple(dilation)), heads, length)
+    )
 
 
 def register() -> None:

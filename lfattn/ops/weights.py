@@ -42,7 +42,8 @@ def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def with_band(call: Call) -> tuple[Tensor, Banded]:
     """In linear memory. For calls with no bias, cap, causality or shared key heads."""
     check_call(call)
-    (query, key, value), (left, right, dilation, _, block) = call.qkv, call.pattern
+    (query, key, value), pattern = call.qkv, call.pattern
+    left, right, dilation, block = pattern.left, pattern.right, pattern.dilation, pattern.block
     batch, heads, length, _ = query.shape
     if block > 1:
         raise ValueError(

@@ -76,9 +76,14 @@ class Plan:
             family.switch(target.encoder, True)
 
         spare = None if tables.limit is None else (tables.size or 0) - tables.limit
-        depth, added_any = len(self.layers), any(self.projections)
         state = State(
-            self.settings, target.row, depth, tables.first, tables.is_absolute, spare, added_any
+            settings=self.settings,
+            row=target.row,
+            depth=len(self.layers),
+            first_position=tables.first,
+            is_absolute=tables.is_absolute,
+            spare_positions=spare,
+            added_projections=any(self.projections),
         )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 from collections.abc import Iterator
-from typing import cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -63,24 +62,27 @@ def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
             yield from _outermost(child)
 
 
+def holders_of(module: nn.Module) -> list[nn.Module]:
+    """Modules don't know their parents, so only the garbage collector can find them."""
+    # The search is slow, and a module that no dictionary refers to is no module's child.
+    if not any(isinstance(x, dict) for x in gc.get_referrers(module)):
+        return []
+    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    return [x for x in modules if any(y is module for y in vars(x).get("_modules", {}).values())]
+
+
 def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The outermost models that this one is the only encoder of, or else itself.
 
-    They share its config, and must take its keywords. Modules don't know their parents, so only the
-    garbage collector can find them.
+    They share its config, and must take its keywords.
     """
     heads = []
-    # The search is slow, and a model that no dictionary refers to is no module's child.
-    may_have = model.base_model is model and any(
-        isinstance(x, dict) for x in gc.get_referrers(model)
-    )
-    for other in gc.get_objects() if may_have else ():
-        if issubclass(type(other), PreTrainedModel) and "_modules" in vars(other):
+    for other in holders_of(model) if model.base_model is model else ():
+        if isinstance(other, PreTrainedModel):
             held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
-            if model in held:
-                within = FAMILIES.get(other.config.model_type, UNKNOWN).within
-                part = getattr(other, within, None) if within else sides(other)[0]
-                alone = held == [model] and other.config.model_type == model.config.model_type
-                if alone or part is model:
-                    heads += _heads_of(cast(PreTrainedModel, other))
+            within = FAMILIES.get(other.config.model_type, UNKNOWN).within
+            part = getattr(other, within, None) if within else sides(other)[0]
+            alone = held == [model] and other.config.model_type == model.config.model_type
+            if alone or part is model:
+                heads += _heads_of(other)
     return heads or [model]

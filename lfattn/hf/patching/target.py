@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.models.table import REFUSED
+from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.tables import Tables, unwrapped
 from lfattn.hf.runtime import subclass

@@ -11,7 +11,7 @@ from lfattn.core.call import QKV, Call, ContentBias, Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime import routes
+from lfattn.hf.runtime import fast_paths
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.state import layers_of
@@ -57,7 +57,7 @@ def attend(
         and pattern is None
         and plain
         and not family.causal
-        and routes.prefers_sdpa(query)
+        and fast_paths.prefers_sdpa(query)
     ):
         seen = None if masks.attention_mask is None else masks.attention_mask[:, None, None]
         grouped = query.shape[1] != key.shape[1]
@@ -78,7 +78,7 @@ def attend(
     )
     if isinstance(special, Linears) and s_aux is None and has_choice:
         most = layout.most_globals if call.unpadded is None else None
-        return routes.with_linears(op_call, special, most).transpose(1, 2), None
+        return fast_paths.with_linears(op_call, special, most).transpose(1, 2), None
     if isinstance(special, Linears):
         special = special.project(query.shape[1])
     op_call = op_call._replace(global_qkv=special)

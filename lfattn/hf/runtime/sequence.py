@@ -20,9 +20,9 @@ from lfattn.core.call import QKV, Call, ContentBias
 from lfattn.core.layout import head_strides
 from lfattn.hf.runtime import forward, input_checks, positions
 from lfattn.hf.runtime.state import SHARDING
-from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.hf.runtime.subclass import Inputs, Stock, forwards_of, names_used
 from lfattn.ops.functional import compute
-from lfattn.ops.sharding import agreement
+from lfattn.ops.sharding import agreement, report_failure
 
 _IGNORED = -100  # transformers' label for a token with no loss
 _TABLE_SIZES = {"input_ids": "vocab_size", "token_type_ids": "type_vocab_size"}
@@ -43,9 +43,8 @@ class _Slice(NamedTuple):
 
     @staticmethod
     def of(mesh: DeviceMesh, length: int) -> "_Slice":
-        most = -(-length // mesh.size())
-        start = min(most * mesh.get_local_rank(), length)
-        return _Slice(mesh, start, min(most, length - start), length)
+        size, start = Shard.local_shard_size_and_offset(length, mesh.size(), mesh.get_local_rank())
+        return _Slice(mesh, start, size, length)
 
     def cut(self, x: Tensor) -> Tensor:
         """Stock layers can't run on no tokens, so a rank with none runs on the last, in vain."""
@@ -81,7 +80,13 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
             return _Slice.of(mesh, mesh.size()).gathered(x[:, None])[:, 0]
         return own.gathered(x) if gathers else x[:, : own.size]
 
-    return tree_map_only(Tensor, finished, forward.run(encoder, call, passed, stock))
+    try:
+        result = forward.run(encoder, call, passed, stock)
+    except Exception as error:
+        if not torch.compiler.is_compiling():
+            report_failure(error, mesh)
+        raise
+    return tree_map_only(Tensor, finished, result)
 
 
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
@@ -104,7 +109,9 @@ def around_token_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     _check_range("labels", labels.where(labels != _IGNORED, 0), logits.shape[2])
     mine = labels.narrow(1, own.start, own.size).flatten().to(logits.device)
     wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-    count = (labels != _IGNORED).sum().clamp(min=1)
+    count = inputs.get("num_items_in_batch")
+    if count is None or "loss_function" not in names_used(forwards_of(head)[-1]):
+        count = (labels != _IGNORED).sum().clamp(min=1)
     term = nn.functional.cross_entropy(wide, mine, reduction="sum") / count
     whole = collectives.wait_tensor(collectives.all_reduce(term.detach(), "sum", mesh))
     loss = whole + mesh.size() * (term - term.detach())
@@ -143,10 +150,15 @@ def _agreed(mesh: DeviceMesh, inputs: Inputs) -> Iterator[None]:
     with agreement(mesh) as facts:
         for name, x in inputs.items():
             if isinstance(x, Tensor):
-                facts[name] = tuple(x.shape) if x.is_floating_point() else x
+                facts[name] = _bits(x) if x.is_floating_point() else x
             elif isinstance(x, bool):
                 facts[name] = x
         yield
+
+
+def _bits(x: Tensor) -> Tensor:
+    """Of vectors, only the first entries, since the whole of `inputs_embeds` is large."""
+    return (x[..., 0] if x.dim() > 2 else x).detach().float().contiguous().view(torch.int32)
 
 
 def _checked_tokens(encoder: nn.Module, inputs: Inputs) -> Tensor:
@@ -158,7 +170,7 @@ def _checked_tokens(encoder: nn.Module, inputs: Inputs) -> Tensor:
             "A model with a sharded sequence gives no attentions or router logits. Leave "
             "output_attentions and output_router_logits off."
         )
-    # Or only the rank that holds a bad id would fail.
+    # Here, since under FSDP2 the other ranks could be waiting for weights when one fails.
     for name, setting in _TABLE_SIZES.items():
         if inputs.get(name) is not None and (size := getattr(config, setting, 0)):
             _check_range(name, inputs[name], size)

@@ -81,8 +81,15 @@ def _patch_again(model: PreTrainedModel) -> None:
         (old,) = pending
         target.config._attn_implementation_internal = old.stock_implementation
         settings = Settings(**vars(old.settings), every_layer=all(target.own_windows()))
+        # Enough for `Plan`, which works the rest out again.
         vars(target.encoder)[STATE] = State(
-            settings, target.row, 0, 0, False, None, bool(old.added)
+            settings=settings,
+            row=target.row,
+            depth=0,
+            first_position=0,
+            is_absolute=False,
+            spare_positions=None,
+            added_projections=bool(old.added),
         )
         target = Target(model)
     assert target.state is not None

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_Bundle = TypeVar("_Bundle")
+Bundle = TypeVar("Bundle")
 
 
 class Tags(NamedTuple):
@@ -38,12 +38,12 @@ class Columns(NamedTuple):
     keys: Keys
 
 
-def each(function: Callable[[Tensor], Tensor], bundle: _Bundle) -> _Bundle:
-    mapped: _Bundle = tree_map_only(Tensor, function, bundle)
+def each(function: Callable[[Tensor], Tensor], bundle: Bundle) -> Bundle:
+    mapped: Bundle = tree_map_only(Tensor, function, bundle)
     return mapped
 
 
-def part_of(bundle: _Bundle, tokens: range) -> _Bundle:
+def part_of(bundle: Bundle, tokens: range) -> Bundle:
     return each(lambda x: x[:, :, tokens.start : tokens.stop], bundle)
 
 
@@ -51,6 +51,6 @@ def tensors_in(bundle: object) -> list[Tensor]:
     return [x for x in tree_leaves(bundle) if isinstance(x, Tensor)]
 
 
-def with_tensors(like: _Bundle, tensors: Iterable[Tensor]) -> _Bundle:
+def with_tensors(like: Bundle, tensors: Iterable[Tensor]) -> Bundle:
     rest = iter(tensors)
     return each(lambda _: next(rest), like)

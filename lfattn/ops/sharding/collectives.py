@@ -1,4 +1,4 @@
-"""All that this package sends goes through `all_to_all`. Groups go by name, as in a graph."""
+"""A sharded sequence's exchanges, all by `all_to_all`. Groups go by name, as in a graph."""
 
 import math
 from collections.abc import Sequence

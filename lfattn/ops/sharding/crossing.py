@@ -118,7 +118,8 @@ def band_tiles(call: Call, rows: range, halo: list[range]) -> Iterator[Tile]:
 
 def _rows_near(call: Call, keys: range, dilation: int) -> range:
     """No row outside these has any of `keys` in its band."""
-    left, right, _, _, block = call.pattern
+    pattern = call.pattern
+    left, right, block = pattern.left, pattern.right, pattern.block
     return range(keys.start - right * dilation - block + 1, keys.stop + left * dilation + block - 1)
 
 

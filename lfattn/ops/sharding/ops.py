@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lfattn.core import dispatch
-from lfattn.core.call import Result, Upstream
-from lfattn.core.schema import BACKWARD_SIGNATURE, SIGNATURE, Arguments
+from lfattn.core.schema import BACKWARD_SIGNATURE, SIGNATURE, Arguments, BackwardArguments
 from lfattn.ops import op
 from lfattn.ops.sharding.agreement import agreement_among
 from lfattn.ops.sharding.sequence import Ranks, Slice
@@ -74,20 +73,10 @@ def _forward(
     return out, lse
 
 
-def _backward(
-    groups: list[str],
-    dim: int,
-    length: int,
-    serial: int,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    wants_bias: bool,
-    *args: Any,
-) -> list[Tensor]:
-    mine = _in_turn(f"backward {serial}", Ranks(groups, dim, length), Arguments(*args))
-    return list(mine.backward(Upstream(Result(out, lse), grad_out, grad_lse, wants_bias)).values())
+def _backward(groups: list[str], dim: int, length: int, serial: int, *args: Any) -> list[Tensor]:
+    given = BackwardArguments.parse(args)
+    mine = _in_turn(f"backward {serial}", Ranks(groups, dim, length), given.forward)
+    return list(mine.backward(given.upstream()).values())
 
 
 agree_op = _define(

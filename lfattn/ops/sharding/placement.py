@@ -23,8 +23,8 @@ def _is(placement: Placement, shard: Shard) -> bool:
     return type(placement) is Shard and placement == shard  # a strided shard holds other tokens
 
 
-class Plan:
-    """It follows the query, so both passes agree."""
+class Placements:
+    """What each dimension of the mesh splits. It follows the query, so both passes agree."""
 
     def __init__(self, arguments: Arguments) -> None:
         query: Any = arguments.query

@@ -1,15 +1,13 @@
 """Which of its tokens each rank sends to which other: the band's halo, and the global tokens."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lfattn.core.pattern import Pattern
-from lfattn.ops.sharding.bundles import tensors_in, with_tensors
+from lfattn.ops.sharding.bundles import Bundle, tensors_in, with_tensors
 from lfattn.ops.sharding.collectives import Group
-
-_Bundle = TypeVar("_Bundle")
 
 
 class Route(NamedTuple):
@@ -20,20 +18,20 @@ class Route(NamedTuple):
     parts: list[range]  # for each rank, which of `tokens` go to it
     received: list[int]  # how many come from each rank
 
-    def send(self, mine: _Bundle) -> _Bundle:
+    def send(self, mine: Bundle) -> Bundle:
         """The other ranks' tokens that this one needs."""
         leaving = torch.cat([self.tokens[:, x.start : x.stop] for x in self.parts], 1)
         rows = [_take(x, leaving) for x in tensors_in(mine)]
         arrived = self.group.exchange(rows, self._sent(), self.received)
         return with_tensors(mine, [x.movedim(0, 2) for x in arrived])
 
-    def send_back(self, theirs: _Bundle) -> _Bundle:
+    def send_back(self, theirs: Bundle) -> Bundle:
         """Return values for the tokens that came, and get each rank's for the ones that left."""
         rows = [x.movedim(2, 0) for x in tensors_in(theirs)]
         arrived = self.group.exchange(rows, self.received, self._sent())
         return with_tensors(theirs, [x.movedim(0, 2) for x in arrived])
 
-    def add_back(self, theirs: _Bundle, mine: _Bundle) -> None:
+    def add_back(self, theirs: Bundle, mine: Bundle) -> None:
         """Add to `mine` what the ranks send back. They add up in order, so the sum repeats."""
         for returned, x in zip(tensors_in(self.send_back(theirs)), tensors_in(mine), strict=True):
             total = self.take(x).to(returned.dtype)

@@ -10,29 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lfattn.core import dispatch
-from lfattn.core.schema import BIAS, Arguments, differentiated
+from lfattn.core.schema import Arguments, BackwardArguments, differentiated
 from lfattn.ops import op
 from lfattn.ops.sharding import ops
 from lfattn.ops.sharding.agreement import announce
 from lfattn.ops.sharding.checks import check_distributed, check_ranks_agree
 from lfattn.ops.sharding.collectives import group_names
-from lfattn.ops.sharding.placement import Plan, sequence_dim
+from lfattn.ops.sharding.placement import Placements, sequence_dim
 
 _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or can't, be told of
 
 
 def report_refusal(error: Exception, query: object) -> None:
-    """Tell the other ranks of a sharded sequence that this one has refused its call.
+    """Tell the other ranks of a sharded sequence that this one has refused its call."""
+    if isinstance(query, DTensor) and not is_fake(query) and sequence_dim(query) is not None:
+        report_failure(error, query.device_mesh)
 
-    It does nothing for an error that has left a rule, or while a compiler traces.
-    """
-    if not isinstance(query, DTensor) or hasattr(error, _SETTLED) or is_fake(query):
-        return
-    if sequence_dim(query) is not None:
-        announce(error, group_names(query.device_mesh), query.device_mesh.device_type)
+
+def report_failure(error: Exception, mesh: DeviceMesh) -> None:
+    """They hear of it at their next call of the op. They know of any error that has left a rule."""
+    if not hasattr(error, _SETTLED):
+        setattr(error, _SETTLED, True)
+        announce(error, group_names(mesh), mesh.device_type)
 
 
 def _forward(*args: Any) -> tuple[DTensor, ...]:
@@ -42,7 +45,7 @@ def _forward(*args: Any) -> tuple[DTensor, ...]:
     except Exception as error:
         report_refusal(error, next(x for x in arguments if isinstance(x, DTensor)))
         raise
-    plan = Plan(arguments)
+    plan = Placements(arguments)
     if plan.sequence_dim is None:
         results = op.forward_op(*plan.arguments())
     else:
@@ -51,30 +54,25 @@ def _forward(*args: Any) -> tuple[DTensor, ...]:
     return tuple(plan.joined(x, arguments.query) for x in results)
 
 
-def _backward(
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    wants_bias: bool,
-    *args: Any,
-) -> list[DTensor]:
-    arguments = Arguments(*args)
+def _backward(*args: Any) -> list[DTensor]:
+    whole = BackwardArguments.parse(args)
+    arguments = whole.forward
     check_distributed(arguments)
-    plan = Plan(arguments)
-    given = [x if x is None else plan.local(x, plan.rows) for x in (out, lse, grad_out, grad_lse)]
-    mine = (*given, wants_bias, *plan.arguments())
+    plan = Placements(arguments)
+    upstream = {name: x for name, x in whole._asdict().items() if isinstance(x, Tensor)}
+    local: dict[str, Any] = {name: plan.local(x, plan.rows) for name, x in upstream.items()}
+    mine = whole._replace(**local, forward=plan.arguments()).flat()
     if plan.sequence_dim is None:
         found = op.backward_op(*mine)
     else:
         found = _on_slice(ops.backward_op, plan, *mine)
     return [
-        plan.joined_bias_gradient(x) if at == BIAS else plan.joined(x, args[at])
-        for at, x in zip(differentiated(arguments, wants_bias), found, strict=True)
+        plan.joined_bias_gradient(x) if name == "bias" else plan.joined(x, getattr(arguments, name))
+        for name, x in zip(differentiated(arguments, whole.wants_bias), found, strict=True)
     ]
 
 
-def _on_slice(operator: Any, plan: Plan, *args: Any) -> Any:
+def _on_slice(operator: Any, plan: Placements, *args: Any) -> Any:
     groups, length = group_names(plan.mesh), plan.whole.query.shape[2]
     return operator(groups, plan.sequence_dim, length, ops.serial_of(operator), *args)
 

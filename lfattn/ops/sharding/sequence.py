@@ -7,7 +7,7 @@ there. Otherwise the key travels to the query, except that a global query travel
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lfattn.core.schema import Arguments
 from lfattn.ops.sharding import within
 from lfattn.ops.sharding.agreement import agreement_among
 from lfattn.ops.sharding.bundles import (
+    Bundle,
     Columns,
     Keys,
     Queries,
@@ -34,8 +35,6 @@ from lfattn.ops.sharding.routes import Route, global_route, halo_route, overlap,
 
 # A slice meets other ranks' tokens a chunk at a time, so that scratch is a small part of its size.
 CHUNKS, SHORTEST_CHUNK = 32, 256
-
-_Bundle = TypeVar("_Bundle")
 
 
 class Ranks(NamedTuple):
@@ -157,7 +156,7 @@ class Slice:
         return agreement_among(self.ranks.groups, self.device.type)
 
     def _receive(self, upstream: Upstream | None) -> _Visitors:
-        def send(route: Route | None, mine: _Bundle) -> _Bundle:
+        def send(route: Route | None, mine: Bundle) -> Bundle:
             return part_of(mine, range(0)) if route is None else route.send(mine)
 
         if upstream is not None and upstream.grad_lse is None and self.globals is not None:
@@ -198,11 +197,11 @@ class Slice:
         before = (inside[:-1] + (last[:-1] != first[1:])).sum(0)
         return before[:, None] + begins.cumsum(1)
 
-    def _zeros(self, like: _Bundle) -> _Bundle:
+    def _zeros(self, like: Bundle) -> Bundle:
         return each(lambda x: x.new_zeros(x.shape, dtype=self.call.accumulate_dtype), like)
 
 
-def _add(total: _Bundle, addend: _Bundle) -> None:
+def _add(total: Bundle, addend: Bundle) -> None:
     for x, y in zip(tensors_in(total), tensors_in(addend), strict=True):
         x.add_(y)
 

@@ -34,7 +34,7 @@ def backward(arguments: Arguments, start: int, upstream: Upstream) -> dict[str, 
         upstream = _through_merge(Result(*forward_op(*padded)), upstream)
     (out, lse), grad_out, grad_lse, wants_bias = upstream
     found = backward_op(out, lse, grad_out, grad_lse, wants_bias, *padded)
-    names = [Arguments._fields[at] for at in differentiated(arguments, wants_bias)]
+    names = differentiated(arguments, wants_bias)
     return {
         name: x if name == "bias" else laid_out_as(x[:, :, lead:], getattr(arguments, name))
         for name, x in zip(names, found, strict=True)

@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     if options.folder is None:
         _show_backends()
     else:
-        from lfattn.tools.commands import checkpoint  # which is slow, as it imports transformers
+        from lfattn.tools import checkpoint  # which is slow, as it imports transformers
 
         print(checkpoint.describe(options.folder, options.trust_remote_code))
 

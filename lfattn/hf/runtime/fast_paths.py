@@ -32,9 +32,7 @@ def prefers_sdpa(query: Tensor) -> bool:
 # A constant, so that the backend is still no cause for a recompile.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_faster_kernel(dtype: torch.dtype) -> bool:
-    has_amx = torch.cpu.get_capabilities().get(
-        "amx_bf16"
-    )  # which SDPA uses, and our kernel doesn't
+    has_amx = torch.cpu.get_capabilities().get("amx_bf16")  # which only SDPA uses
     if dtype == torch.float64 or (has_amx and dtype != torch.float32):
         return False
     return selection.requested() in ("auto", "tvm") and toolchain.has_compiler()
