@@ -25,7 +25,8 @@ class Products:
         self._multiply_add = bfloat16_pairs.dot if self.paired else self.simd.fma
         # Scaling a query first is cheaper, but the result would not fit a bfloat16.
         scale = schedule.arguments.inputs.scale
-        self.query_scale, self.score_scale = (None, scale) if self.paired else (scale, None)
+        self.query_scale: Expr = None if self.paired else scale
+        self.score_scale: Expr = scale if self.paired else None
 
     def for_pairs(self, array: Array, size: Expr) -> Array:
         """Room for the paired rows of an array whose columns are paired in place."""
