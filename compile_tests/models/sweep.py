@@ -232,6 +232,11 @@ def check_unpadded(stock, padded, inputs):
         module.register_forward_hook(lambda module, args, out: sizes.append(out[0].shape[:2]))
     assert distance(outcome(model, inputs, real), outcome(padded, inputs, real)) < 1e-4
     assert set(sizes) == {(1, 2 * LENGTH - 9)}
+    found, expected = (
+        Target(x).encoder(**inputs, output_hidden_states=True).hidden_states
+        for x in (model, padded)
+    )
+    assert distance([x[real] for x in found], [x[real] for x in expected]) < 1e-4
     return True
 
 

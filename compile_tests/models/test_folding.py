@@ -127,3 +127,24 @@ def test_a_rule_bounds_the_count_in_an_exported_program():
     assert [x.target for x in calls] == [torch.ops.lfattn.sliding_window.default] * 2
     assert "aten.einsum" in str(program.graph)
     assert_close(program.module()(**inputs)[0], unfolded(model)(**inputs)[0])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_holds_neither_the_count_nor_the_padding():
+    model, example = (
+        lfattn.patch(tiny("longformer", return_dict=False), unpad=True),
+        with_globals(1),
+    )
+    example["attention_mask"].fill_(1)
+    traced, inputs = torch.jit.trace(model, tuple(example.values())), with_globals(5)
+    real = inputs["attention_mask"].bool()
+    assert_close(traced(*inputs.values())[0][real], model(**inputs)[0][real], atol=1e-4, rtol=0)
+
+
+def test_dynamic_shapes_in_training_with_offloaded_activations():
+    model, inputs = encoder_with_projections("longformer").train(), with_globals(2, 1)
+    del model.encoder.layer[1]
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch.autograd.graph.save_on_cpu():
+        found = outcome(compiled, inputs)
+    assert_close(found, outcome(unfolded(model), inputs))

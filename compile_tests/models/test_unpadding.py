@@ -10,7 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, AutoModelForQuestionAnswering, BertModel
+from transformers.masking_utils import create_bidirectional_mask
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
@@ -125,3 +126,32 @@ def test_what_would_change_is_refused():
     with pytest.raises(lfattn.UnsupportedModelError, match=r"with unpad=True.*differs"):
         lfattn.patch(model, unpad=True)
     assert not lfattn.describe(model).patched
+
+
+def test_a_forward_that_runs_the_layers_itself_is_refused():
+    class Own(BertModel):
+        def forward(self, input_ids, attention_mask=None):
+            hidden = self.embeddings(input_ids)
+            return self.encoder(
+                hidden, create_bidirectional_mask(self.config, hidden, attention_mask)
+            )
+
+    with pytest.raises(lfattn.UnsupportedModelError, match="its forward is not transformers' own"):
+        lfattn.patch(Own(tiny("bert").config), unpad=True)
+
+
+def test_code_within_a_layer_may_not_go_by_example():
+    model, steer = lfattn.patch(tiny("bert"), unpad=True), torch.randn(2, 1, 32)
+    model.encoder.layer[0].output.register_forward_hook(lambda module, args, out: out + steer)
+    with pytest.raises(ValueError, match="goes by example"):
+        model(**batch(20, 9))
+
+
+def test_router_logits_keep_their_shape():
+    model = lfattn.patch(tiny("openai_privacy_filter"), unpad=True)
+    assert len(model(**batch(20, 9), output_router_logits=True).router_logits[0]) == 40
+
+
+def test_a_reader_is_told_that_it_reads_padding():
+    with pytest.warns(UserWarning, match="logits at padding"):
+        lfattn.patch(tiny("bert", AutoModelForQuestionAnswering), unpad=True, trained_length=32)

@@ -104,8 +104,12 @@ def run_in_backward(op: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> 
 
 @contextlib.contextmanager
 def torch_func_enabled() -> Iterator[None]:
-    """torch switches `torch.func` off under a dispatch mode, and in the rule for a DTensor."""
+    """`torch.func` is off under a dispatch mode or a DTensor's rule, and refuses saving hooks."""
+    autograd = torch._C._autograd
     with contextlib.ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         for name in ("DynamicLayerFrontMode", "GradWrapper", "DynamicLayerBackMode"):
             key = getattr(torch.DispatchKey, f"FuncTorch{name}")
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))

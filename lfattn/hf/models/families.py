@@ -116,7 +116,9 @@ FAMILIES |= {
     **_each("modernbert ultrabert openai_privacy_filter", Family(own_window=_flash_window)),
     **_each("modernvbert ultravbert", Family(within="text_model", own_window=_flash_window)),
     "albert": Family(
-        schedule=albert.schedule, methods={"AlbertTransformer.forward": albert.run_layers}
+        schedule=albert.schedule,
+        methods={"AlbertTransformer.forward": albert.run_layers},
+        layer="AlbertLayer",
     ),
     "clip_text_model": Family(causal=True, needs_whole="it pools its last token"),
     "m2m_100": Family(table=_GENERATED),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,8 @@ def merged_attention(
     global_qkv: QKV | Linears | None = None,
 ) -> tuple[Tensor, Weights]:
     """(B, N, H * D), with the module's own dropout."""
-    dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
+    dropout: Any = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
+    share = dropout.p if isinstance(dropout, nn.Module) else dropout
     query, key, value = qkv
     out, weights = attend(
         module,
@@ -39,7 +40,7 @@ def merged_attention(
         key,
         value,
         scaling=scaling,
-        dropout=getattr(dropout, "p", dropout) if module.training else 0.0,
+        dropout=share if module.training else 0.0,
         position_bias=position_bias,
         lfattn_global_qkv=global_qkv,
     )

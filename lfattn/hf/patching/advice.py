@@ -42,8 +42,13 @@ def about(plan: Plan) -> Iterator[str]:
                 f"trained with. To spare them, set it by layer with layers={{n: {{{option!r}: "
                 f"{value}}}}} instead."
             )
-    heads = (cls for head in (target.model, *plan.heads) for cls in type(head).__mro__)
-    is_token_task = any(cls.__name__.endswith(_TOKEN_TASKS) for cls in heads)
+    heads = [cls.__name__ for head in (target.model, *plan.heads) for cls in type(head).__mro__]
+    if settings.unpad and any("ForQuestionAnswering" in name for name in heads):
+        yield (
+            "With unpad=True this head's logits at padding are not those that it was trained to "
+            "give. Mask them before you take the best span."
+        )
+    is_token_task = any(name.endswith(_TOKEN_TASKS) for name in heads)
     if is_token_task and settings.full_length and not settings.trained_length:
         yield (
             "Pass trained_length= with the longest input that this head was fine-tuned on, such "

@@ -115,6 +115,8 @@ class Plan:
         reason = target.family.needs_padding
         if not target.family.text:
             reason = "it takes no padded text"
+        elif subclass.signature_of(subclass.forwards_of(target.encoder)[-1].forward).is_foreign:
+            reason = "its forward is not transformers' own, and may change the mask or the tokens"
         elif any(x.pattern is not None and x.pattern.block > 1 for x in self.layers):
             reason = "with block=, the blocks' edges would move with the padding"
         elif getattr(target.config, "chunk_size_feed_forward", 0):

@@ -76,6 +76,8 @@ class Target:
 
     def layer_modules(self) -> list[nn.Module]:
         """The outermost members of module lists that hold attention."""
+        if self.family.layer is not None:
+            return [x for x in self.encoder.modules() if type(x).__name__ == self.family.layer]
         found: dict[nn.Module, None] = {}
         attention = set(self.attention)
         seen: set[nn.Module] = set()

@@ -40,6 +40,7 @@ class Family(NamedTuple):
     needs_window: Objection | None = None
     needs_padding: str | None = None  # why its layers can't run on documents laid end to end
     needs_whole: str | None = None  # why it can't run on a slice of the sequence
+    layer: str | None = None  # its layers' class, if other list members stand around them
     by_token: Mapping[str, int] = {}  # its layers' unusual arguments, and their tokens' dimension
 
     # Its inputs.

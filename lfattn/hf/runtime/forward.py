@@ -86,7 +86,9 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
             call.positions, table = placed, getattr(encoder, family.table.name)
             if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
                 subclass.extend(table, {"forward": family.table.forward})
-        if state.settings.unpad and not call.wants_weights:
+        # Those come from within the layers, and must have the padded shape.
+        looks_within = call.wants_weights or input_checks.wants_router_logits(encoder, inputs)
+        if state.settings.unpad and not looks_within:
             call.unpadded = unpadding.plan(layout.masks, tokens)
     return call, passed
 

@@ -11,9 +11,17 @@ from lfattn.hf.runtime.subclass import Inputs
 
 
 def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
-    asked = inputs.get("output_attentions")
+    return _asked(encoder, inputs, "output_attentions")
+
+
+def wants_router_logits(encoder: nn.Module, inputs: Inputs) -> bool:
+    return _asked(encoder, inputs, "output_router_logits")
+
+
+def _asked(encoder: nn.Module, inputs: Inputs, name: str) -> bool:
+    asked = inputs.get(name)
     if asked is None and hasattr(encoder, "config"):
-        asked = getattr(encoder.config, "output_attentions", False)
+        asked = getattr(encoder.config, name, False)
     return bool(asked)
 
 
@@ -104,7 +112,9 @@ def checked_positions(positions: Tensor, rows: int) -> Tensor:
 
 
 def can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(x) is not Tensor or is_transformed(x):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if type(x) is not Tensor or is_transformed(x):
         return False
     return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 

@@ -1,6 +1,6 @@
 """Runs each layer on the batch's documents laid end to end, so that none works on padding.
 
-Between layers the hidden states have their padded shape, which is all that other code sees.
+Between layers the hidden states have their padded shape.
 """
 
 import torch
@@ -66,6 +66,11 @@ def _packed(x: Tensor, unpadded: Unpadded) -> Tensor:
 
 def _padded(x: Tensor, unpadded: Unpadded) -> Tensor:
     """(1, T, E) to (B, N, E), with zeros at padding."""
+    if x.shape[0] != 1:
+        raise ValueError(
+            "With unpad=True a layer runs on one row of tokens, and this one returned "
+            f"{x.shape[0]}. A hook or adapter in it goes by example: patch without unpad."
+        )
     zeros = x.new_zeros(unpadded.batch * unpadded.length, x.shape[2])
     filled = zeros.index_copy_(0, unpadded.places.to(x.device), x[0])
     return filled.view(unpadded.batch, unpadded.length, -1)
