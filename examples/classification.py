@@ -18,7 +18,7 @@ from examples.common import command, encoder
 from examples.common.tables import read_table
 from examples.common.training import train
 
-NO_VALUE = re.compile(r"NaN|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
+NO_VALUE = re.compile(r"NaN|nan|#N/A|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write it
 
 
 def class_name(label: str) -> str:

@@ -141,3 +141,10 @@ def test_a_wrong_path(info, tmp_path):
         info(tmp_path)
     with pytest.raises(SystemExit, match=r"has no config\.json.*Try .*format-1"):
         info(CHECKPOINTS)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    lfattn.patch(tiny("bert"), max_length=70).save_pretrained(tmp_path, max_shard_size="20KB")
+    (lost := max(tmp_path.glob("*.safetensors"))).unlink()
+    with pytest.raises(SystemExit, match=f"lacks {lost.name}"):
+        cli.main(["info", str(tmp_path)])

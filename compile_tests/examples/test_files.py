@@ -125,6 +125,10 @@ def test_as_a_spreadsheet_saves_it(tmp_path, d):
         ('label\ttext\nx\t"Best\ny\tdull\nx\tof 27"\n', "line 2: a quote joins .* next 2 "),
         ('text,label\n"a, b",x\n"Best,x\ndull,y\n27",x\n', "line 3: a quote joins .* next 2 "),
         ('text,"label\na,b"\nc,d', "data has no header .* Line 1 is 'text,\"label'"),
+        ('label,text\nx, "Best\ny, dull\nx, of 27"\n', "line 2: a quote joins .* next 2 "),
+        ("text,label,source,\na,x,web,\ny,web,\n", "line 3: the header has 4 .* row has 3"),
+        ("text,label,\nfine,x\nslow, dull,y\n", "line 3: the header has 2 .* row has 3"),
+        ("text,label\na,1\nb,nan\n", "data, line 3: label 'nan' stands for no value"),
         ("text,label\na,b\nc,\n", "data, line 3: column 'label' is empty"),
         ("text,label,source\na,x,web\ny,web\n", "data, line 3: the header has 3 .* row has 2"),
         (b"\xef\xbb\xbftext,label\n\xc3\xa9,x\ny,\xc3", "data, line 3: not UTF-8"),
@@ -144,6 +148,11 @@ def test_as_a_spreadsheet_saves_it(tmp_path, d):
 def test_a_bad_table_names_the_place(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         classes_in(read(tmp_path, content), "label")
+
+
+def test_a_doubtful_quote_beside_a_true_one_gets_a_notice(tmp_path, capsys):
+    read(tmp_path, 'label,text\nx,"two\nlines"\nx,"Best\ny,dull\nx,of 27"\n')
+    assert "line 4: a quote joins this line and the next 2" in capsys.readouterr().err
 
 
 CONLL = """#begin document (a); part 000

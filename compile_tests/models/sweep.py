@@ -229,7 +229,9 @@ def check_unpadded(stock, padded, inputs):
     real[1, :3] = real[0, 5:8] = False  # padding on both sides of a document, and within one
     inputs = inputs | {"attention_mask": real.long()}
     for module in Target(model).attention:
-        module.register_forward_hook(lambda module, args, out: sizes.append(out[0].shape[:2]))
+        module.register_forward_hook(
+            lambda module, args, out: sizes.append(tree_leaves(out)[0].shape[:2])
+        )
     assert distance(outcome(model, inputs, real), outcome(padded, inputs, real)) < 1e-4
     assert set(sizes) == {(1, 2 * LENGTH - 9)}
     found, expected = (

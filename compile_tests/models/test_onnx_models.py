@@ -5,7 +5,11 @@ import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+from transformers import (
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
@@ -65,15 +69,32 @@ def test_export(model_type, options, names, tmp_path):
 
 @torch.no_grad()
 def test_convert(tmp_path, capsys):
-    source = saved(tiny("bert", AutoModelForQuestionAnswering), tmp_path / "source")
+    source = saved(tiny("bert", AutoModelForQuestionAnswering).bfloat16(), tmp_path / "source")
     out = tmp_path / "long"
     cli.main(["convert", source, str(out), "--onnx", "--max-length", "300"])
     assert "and gives start_logits, end_logits" in capsys.readouterr().out
     tokenizer = AutoTokenizer.from_pretrained(out)
     inputs = tokenizer([words(5)] * 3, [words(n) for n in (250, 100, 20)], padding=True)
     inputs = inputs.convert_to_tensors("pt")
-    expected, real = lfattn.from_pretrained(out)(**inputs), inputs["attention_mask"] == 1
+    expected, real = lfattn.from_pretrained(out).float()(**inputs), inputs["attention_mask"] == 1
     for found, logits in zip(
         run(session_of(out / "model.onnx"), inputs), expected.values(), strict=True
     ):
         assert_close(found[real], logits[real], atol=3e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_longformer_head_keeps_its_choice_of_global_tokens(tmp_path):
+    model = tiny("longformer", AutoModelForSequenceClassification, num_hidden_layers=1)
+    cli.main(["convert", saved(model, tmp_path / "source"), str(tmp_path / "out"), "--onnx"])
+    inputs = example(["token_type_ids"], 3, 50, 50)
+    (found,) = run(session_of(tmp_path / "out" / "model.onnx"), inputs)
+    assert_close(found, model(**inputs).logits, atol=3e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("auto", [None, AutoModelForQuestionAnswering])
+def test_the_old_exporter_is_told_what_to_use(auto, tmp_path):
+    model = lfattn.patch(tiny("distilbert", auto))
+    with pytest.raises(NotImplementedError, match="dynamo=True"):
+        torch.onnx.export(model, tuple(tokens().values()), tmp_path / "model.onnx", dynamo=False)

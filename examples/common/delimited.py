@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,20 +40,33 @@ def csv_rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text, newline="").readlines()
     titles, delimiter = _find_header(path, lines, needed)
-    for record in _records(path, lines, titles, delimiter):
+    records = _records(path, lines, titles, delimiter)
+    widths = {len(record.cells) for record in records if any(map(str.strip, record.cells))}
+    for record in records:
         written = _with_spaces(record, delimiter)
         if _names_all(record.cells, needed):  # again in joined files, perhaps in another order
             header, is_spaced = record.cells, any(x.startswith(" ") for x in written[1:])
-            named = max(at + 1 for at, name in enumerate(header) if name.strip())
         elif any(map(str.strip, written)):
-            if not named <= len(written) <= len(header):
-                fix = _quoting_advice(delimiter) if len(written) > len(header) else _SHORT_ADVICE
-                raise ValueError(
-                    f"{path}, line {record.line}: the header has {len(header)} cells, and this "
-                    f"row has {len(written)}. {fix}"
-                )
+            _check_width(f"{path}, line {record.line}", header, written, min(widths), delimiter)
             values = record.cells if is_spaced else written
             yield Row(record.line, list(map(Cell, header, values, written)))
+
+
+def _check_width(
+    place: str, header: list[str], row: list[str], narrowest: int, delimiter: str
+) -> None:
+    """A header may end in delimiters. Rows may leave those out, but not make up a cell with one."""
+    named = max(at + 1 for at, name in enumerate(header) if name.strip())
+    spills = narrowest < len(header) and any(map(str.strip, row[named:]))
+    if len(row) > len(header) or spills:
+        sizes, fix = (named if spills else len(header), len(row)), _quoting_advice(delimiter)
+    elif len(row) < named or (len(row) < len(header) and not row[-1].strip()):
+        sizes, fix = (len(header), len(row)), _SHORT_ADVICE
+    else:
+        return
+    raise ValueError(
+        "{}: the header has {} cells, and this row has {}. {}".format(place, *sizes, fix)
+    )
 
 
 def _quoting_advice(delimiter: str) -> str:
@@ -92,15 +106,19 @@ def _records(path: Path, lines: list[str], titles: int, delimiter: str) -> list[
             f"{path}, line {start + 1}: a quote opens a cell and doesn't end it ({error}). "
             f"{_quoting_advice(delimiter)}"
         ) from error
-    # Any other cell of several lines shows that a program wrote the file, and so quoted it rightly.
     joined = [record for record in records if len(record.source) > 1]
-    if joined and all(_could_be_rows(record, lines[titles], delimiter) for record in joined):
-        first = joined[0]
-        raise ValueError(
+    doubtful = [record for record in joined if _could_be_rows(record, lines[titles], delimiter)]
+    if doubtful:
+        first = doubtful[0]
+        message = (
             f"{path}, line {first.line}: a quote joins this line and the next "
             f"{len(first.source) - 1} into one row, but they look like rows of their own. "
-            f"{_quoting_advice(delimiter)} If they are one row, use JSON Lines."
+            f"{_quoting_advice(delimiter)}"
         )
+        # Other cells of several lines suggest that a program wrote the file, and quoted it rightly.
+        if len(doubtful) == len(joined):
+            raise ValueError(f"{message} If they are one row, use JSON Lines.")
+        print(f"{message} Reading them as one, as {len(doubtful)} in all.", file=sys.stderr)
     return records
 
 
@@ -119,8 +137,10 @@ def _unquoted_tsv(lines: list[str], titles: int) -> list[_Record] | None:
 
 def _could_be_rows(record: _Record, header: str, delimiter: str) -> bool:
     """Whether it starts and ends with a line that would be a whole row without its stray quote."""
-    # In prose a space follows a comma. Between cells it does only if it does in the header.
-    is_prose = delimiter != "\t" and f"{delimiter} " not in header
+    # In prose a space follows a comma. Between cells it does only if it does in the header, or
+    # before this row's quote.
+    is_spaced = f"{delimiter} " in header or record.source[0].partition('"')[0].endswith(" ")
+    is_prose = delimiter != "\t" and not is_spaced
     border = re.compile(re.escape(delimiter) + ("(?! )" if is_prose else ""))
     ends = record.source[0], record.source[-1]
     return all(len(border.findall(line)) >= len(record.cells) - 1 for line in ends)

@@ -11,7 +11,8 @@ import chardet
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("koi8-r", "cp866", "iso8859-2", "gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
+    *("koi8-r", "koi8-u", "cp866", "iso8859-5", "mac-cyrillic"),
+    *("iso8859-2", "gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
 )
 
 
@@ -33,7 +34,9 @@ def read_as_written(path: Path, encoding: str | None = None) -> str:
     if encoding is None:
         found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=sys.maxsize)
         if (encoding := found["encoding"]) is None:
-            raise ValueError(f"{path} is not plain text. Export it as text or CSV, {fix}.")
+            raise ValueError(
+                f"{path} is not plain text. Export it as text or CSV, {fix}, such as utf-8."
+            )
         if not encoding.lower().startswith(("ascii", "utf")):
             print(
                 f"{path} is not UTF-8. Reading it as {encoding}: see --encoding.", file=sys.stderr

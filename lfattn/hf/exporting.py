@@ -27,8 +27,13 @@ class _Named(nn.Module):
 
 
 def to_onnx(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> str:
-    """Of a seq2seq model, the encoder alone. Says what the file takes and gives."""
+    """Of a seq2seq model, the encoder alone. May change its dtype. Says what the file holds."""
     target = Target(model)
+    if not target.family.text:
+        raise ValueError("--onnx exports text models only. For this one, use torch.onnx.export.")
+    widened = model.dtype == torch.bfloat16  # for which ONNX Runtime has few kernels
+    if widened:
+        model.float()
     part = target.encoder if model.config.is_encoder_decoder else model
     inputs = _example(target, tokenizer, part)
     named, tensors = _Named(part, list(inputs)).eval(), list(inputs.values())
@@ -47,6 +52,7 @@ def to_onnx(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Pa
             dynamic_shapes=([dict(enumerate(axes))] * len(tensors),),
         )
     whose = "" if part is model else "is the encoder alone. It "
+    whose += "is in float32, and " * widened
     return f"{whose}takes {', '.join(inputs)}, and gives {', '.join(outputs)}"
 
 
@@ -59,6 +65,9 @@ def _example(
     encoding = tokenizer(["a b c"] * rows, ["d e f g"] * rows, return_tensors="pt")
     names = signature_of(type(part).forward).names
     inputs = {name: x for name, x in encoding.items() if name in names}
-    if target.family.banded and target.settings().rule == "none":
+    chosen = dict(inputs)
+    if target.family.read_head is not None:  # some heads choose their own global tokens
+        target.family.read_head(part, chosen)
+    if target.family.banded and target.settings().rule == "none" and len(chosen) == len(inputs):
         inputs["global_attention_mask"] = torch.zeros_like(inputs["input_ids"])
     return {name: x.view(2, 3, -1) if has_choices else x for name, x in inputs.items()}

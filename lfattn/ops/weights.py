@@ -25,7 +25,7 @@ def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp, and the (B, H, N, N) weights after dropout."""
     check_call(call)
     batch, heads, length, _ = call.qkv.query.shape
-    _check_size(batch, heads, length, length)
+    _check_size(batch, heads, length, length, "Pass fewer or shorter inputs")
     is_global = dense.tokens(call).is_global[:, None, :, None]
     seen = dense.allowed(call)
     weights, lse = dense.weights(call, call.qkv, seen)
@@ -51,7 +51,7 @@ def with_band(call: Call) -> tuple[Tensor, Banded]:
             "is not. Patch it with block=1."
         )
     if left + right >= length:
-        _check_size(batch, heads, length, left + right + 1)
+        _check_size(batch, heads, length, left + right + 1, "Patch it with a narrower window")
     real, is_global, document = dense.tokens(call)
     is_global = is_global & real
     masks = call.masks._replace(global_attention_mask=is_global)
@@ -103,9 +103,9 @@ def _values(call: Call, value: Tensor) -> Tensor:
     return value.repeat_interleave(call.qkv.query.shape[1] // value.shape[1], 1)
 
 
-def _check_size(batch: int, heads: int, length: int, columns: int) -> None:
+def _check_size(batch: int, heads: int, length: int, columns: int, fix: str) -> None:
     if batch * heads * length * columns > dense.MAX_SCORES:
         raise ValueError(
             f"output_attentions=True would hold {batch} x {heads} x {length} x {columns} weights "
-            f"for each layer, over the limit of {dense.MAX_SCORES}. Pass fewer or shorter inputs."
+            f"for each layer, over the limit of {dense.MAX_SCORES}. {fix}."
         )

@@ -125,6 +125,9 @@ def _weights(folder: Path) -> str:
                 pass
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged: {error}.") from error
+    for index in folder.glob("*.index.json"):
+        if missing := set(_read(index).get("weight_map", {}).values()) - {x.name for x in files}:
+            raise ValueError(f"{folder} lacks {min(missing)}, which {index.name} names.")
     sizes = [f"{path.name} ({path.stat().st_size / 1e6:.1f} MB)" for path in files]
     return f"Weights: {', '.join(sizes) or 'none'}"
 

@@ -43,7 +43,7 @@ def default_globals(head: PreTrainedModel, inputs: Inputs) -> None:
         return
     position = torch.arange(ids.shape[-1], device=ids.device)
     if task == "LongformerForSequenceClassification":
-        inputs["global_attention_mask"] = (position == 0).repeat(len(ids), 1)
+        inputs["global_attention_mask"] = (position == 0).repeat(ids.shape[0], 1)
     elif task in ("LongformerForQuestionAnswering", "LongformerForMultipleChoice"):
         separators = ids == head.config.sep_token_id
         if can_read(ids) and (separators.sum(-1) != 3).any():

@@ -29,6 +29,7 @@ _HEAD_CALLS = Slot()
 
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """Also stands around a subclass's `forward` that calls the encoder's through `super()`."""
+    input_checks.refuse_old_exporter()
     names, takes_any, is_foreign = stock.signature
     family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), UNKNOWN)
     if family.read_head is not None and not is_foreign:
@@ -55,6 +56,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCall, Inputs]:
     """Checks the input. Returns the call, and the arguments for the stock `forward`."""
+    input_checks.refuse_old_exporter()
     state: State = getattr(encoder, STATE)
     family, (names, _, is_foreign) = state.family, stock.signature
     _take_from_head(inputs)

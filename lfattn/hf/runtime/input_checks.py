@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lfattn.core.call import Masks
 from lfattn.core.dispatch import is_transformed
 from lfattn.hf.runtime.subclass import Inputs
+from lfattn.ops.onnx import exporters
 
 
 def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
@@ -40,6 +41,12 @@ def refuse_options(inputs: Inputs, causal: bool) -> None:
                 "and takes no cache or past_key_values. Leave it out. In place of prefix tuning, "
                 "use prompt tuning or LoRA."
             )
+
+
+def refuse_old_exporter() -> None:
+    """Early, since it would first trip over the keywords that a patch adds to `forward`."""
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        exporters.refuse_old_exporter()
 
 
 def check_batched(tokens: Tensor) -> None:

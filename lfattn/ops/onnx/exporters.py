@@ -22,7 +22,7 @@ def register_refusals() -> None:
     """For the exporter that `dynamo=False` selects."""
     from torch.onnx import register_custom_op_symbolic
 
-    register_custom_op_symbolic(forward_op.name(), _refuse_old_exporter, opset_version=9)
+    register_custom_op_symbolic(forward_op.name(), refuse_old_exporter, opset_version=9)
     register_custom_op_symbolic(diagonal.op.name(), _refuse_diagonal_mm, opset_version=9)
 
 
@@ -43,7 +43,7 @@ def _sliding_window(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
     return out.value, lse.value
 
 
-def _refuse_old_exporter(*_: object) -> NoReturn:
+def refuse_old_exporter(*_: object) -> NoReturn:
     raise NotImplementedError(
         "Export lfattn with torch.onnx.export(..., dynamo=True), which is the default. "
         "The old exporter, dynamo=False, can't write it."
