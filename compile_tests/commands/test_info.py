@@ -147,4 +147,4 @@ def test_a_missing_shard_is_named(tmp_path):
     lfattn.patch(tiny("bert"), max_length=70).save_pretrained(tmp_path, max_shard_size="20KB")
     (lost := max(tmp_path.glob("*.safetensors"))).unlink()
     with pytest.raises(SystemExit, match=f"lacks {lost.name}"):
-        cli.main(["info", str(tmp_path)])
+        main(["info", str(tmp_path)])
