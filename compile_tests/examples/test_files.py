@@ -26,7 +26,8 @@ def test_as_windows_saves_it(tmp_path, text, encoding):
 
 
 SENTENCES = {
-    "cp1251 koi8-r cp866": "Мне не понравился этот сюжет",
+    "cp1251 koi8-r cp866 iso8859-5 mac-cyrillic": "Мне не понравился этот сюжет",
+    "koi8-u": "Мені не сподобався цей сюжет",
     "gbk gb18030": "这部电影很好看",
     "big5": "這部電影很好看",
     "cp932 euc-jp": "俳優の演技が素晴らしく、音楽も良かった",

@@ -159,14 +159,12 @@ def test_two_processes_and_accumulation_train_as_one_batch_does(files, tmp_path)
 
 @pytest.mark.parametrize("how", [["--window", 16], ["--stock", "--length", 200, "--overlap", 40]])
 def test_question_answering_learns(files, tmp_path, how, monkeypatch):
-    def watch(*arguments, global_attention_mask, **options):
-        counts.update(global_attention_mask.sum(1).tolist())
-        return lfattn.sliding_window(
-            *arguments, global_attention_mask=global_attention_mask, **options
-        )
+    def watch(call):
+        counts.update(call.masks.global_attention_mask.sum(1).tolist())
+        return compute(call)
 
-    counts = set()
-    monkeypatch.setattr(attention, "sliding_window", watch)
+    counts, compute = set(), attention.compute
+    monkeypatch.setattr(attention, "compute", watch)
     rows = [
         {"question": "Which?", "context": f"{'and so ' * at}a  red café {'on ' * (300 - at)}"}
         for at in range(0, 300, 25)
