@@ -161,14 +161,14 @@ PARTS = {
         (
             "edge off by one",
             "lfattn/hf/runtime/attention.py",
-            "(pattern.left, pattern.right)",
-            "(pattern.left, pattern.right + 1)",
+            "None if layout.is_full else layer.pattern",
+            "None if layout.is_full else layer.pattern._replace(right=layer.pattern.right + 1)",
         ),
         (
             "padding ignored",
             "lfattn/hf/runtime/attention.py",
-            "attention_mask=real,",
-            "attention_mask=None,",
+            "        masks,\n",
+            "        masks._replace(attention_mask=None),\n",
         ),
         (
             "last token not global",
@@ -179,8 +179,8 @@ PARTS = {
         (
             "documents joined",
             "lfattn/hf/runtime/attention.py",
-            "segment_ids=segments",
-            "segment_ids=None",
+            "        masks,\n",
+            "        masks._replace(segment_ids=None),\n",
         ),
         (
             "positions off by one",

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import lfattn
 from compile_tests.support.models import tiny, tokens
 from examples.long_document import default_text
-from lfattn.hf.runtime import attention
+from lfattn.hf.runtime import attention, fast_paths
 from lfattn.tools.cli import main
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
@@ -55,13 +55,14 @@ def trainer(model, tokenizer, folder):
 
 @pytest.fixture
 def global_counts(monkeypatch):
-    counts, right = set(), attention.sliding_window
+    counts, right = set(), attention.compute
 
-    def watch(*args, **options):
-        counts.update(options["global_attention_mask"].sum(1).tolist())
-        return right(*args, **options)
+    def watch(call):
+        counts.update(call.masks.global_attention_mask.sum(1).tolist())
+        return right(call)
 
-    monkeypatch.setattr(attention, "sliding_window", watch)
+    for module in (attention, fast_paths):
+        monkeypatch.setattr(module, "compute", watch)
     return counts
 
 
