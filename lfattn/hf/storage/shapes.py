@@ -77,10 +77,10 @@ def _depth(target: Target) -> Entry:
         values = vars(target.config).get(setting)
         if isinstance(values, list) and len(values) > max(numbers):
             found[setting] = [values[number] for number in numbers]
-    if any(found[x] != vars(target.config)[x] for x in _BY_LAYER if x in found):
-        _check_readable(target, found)
     if numbers != list(range(len(numbers))):
         _check_buildable(target, stack, found)
+    if any(found[x] != vars(target.config)[x] for x in _BY_LAYER if x in found):
+        _check_readable(target, found)
     return found
 
 
