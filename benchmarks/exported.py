@@ -1,4 +1,4 @@
-"""BERT-base in ONNX Runtime on the CPU: patched, beside stock's export with full attention."""
+"""Three layers of BERT-base in ONNX Runtime: patched, beside stock with full attention."""
 
 import contextlib
 import copy
@@ -20,6 +20,7 @@ from lfattn.core.table import format_table
 @torch.no_grad()
 def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
     base, length = dataclasses.replace(base, device="cpu", dtype="float32"), 2 * base.length
+    settings = {"num_hidden_layers": 3} | settings
     stock = encoders.build("bert", base, max_position_embeddings=length, **settings)
     both = {"patched": lfattn.patch(copy.deepcopy(stock), window=base.window), "stock": stock}
     traced, inputs = encoders.text(base, 40, 30), encoders.text(base, length)
@@ -39,7 +40,7 @@ def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
         return {
             "length": length,
             "difference": encoders.checked_difference("ONNX", found, both["patched"](**inputs)[0]),
-            "seconds": turns.in_turn(sessions, max(rounds // 3, 3)),
+            "seconds": turns.in_turn(sessions, rounds),
             "bytes": {name: ask("bytes") for name, ask in sessions.items()},
         }
 

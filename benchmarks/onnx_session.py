@@ -13,6 +13,8 @@ if __name__ == "__main__":
     options.intra_op_num_threads = int(sys.argv[2])
     # Or its idle threads would take the cores from the process whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Or a second run reserves its memory anew, which takes stock's past 24 GB.
+    options.enable_mem_pattern = False
     session = onnxruntime.InferenceSession(path, options)
     inputs = dict(numpy.load(path.with_name("inputs.npz")))
     for line in sys.stdin:

@@ -1,4 +1,4 @@
-"""`unpad=True` beside the same patched model without it: three layers of RoBERTa-base, eager."""
+"""`unpad=True` beside the same patched model without it: two layers of RoBERTa-base, eager."""
 
 import copy
 import functools
@@ -17,14 +17,14 @@ _SHARES = {"half padding": (1, 1 / 2, 3 / 8, 1 / 8), "no padding": (1, 1)}  # of
 
 
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
-    stock = encoders.build("roberta", base, num_hidden_layers=3, max_position_embeddings=514)
+    stock = encoders.build("roberta", base, num_hidden_layers=2, max_position_embeddings=514)
     both = {
         name: lfattn.patch(copy.deepcopy(stock), window=base.window, unpad=name == "unpadded")
         for name in ("unpadded", "padded")
     }
     results = {}
     for case, shares in _SHARES.items():
-        inputs = encoders.text(base, *(int(share * base.length / 2) for share in shares))
+        inputs = encoders.text(base, *(int(share * base.length / 4) for share in shares))
         real = inputs["attention_mask"].bool()
         encoders.checked_difference(case, *(_step(x, inputs, False)[real] for x in both.values()))
         for which in PASSES:
@@ -34,7 +34,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
                 for name, model in both.items()
             }
             timers = {k: functools.partial(seconds_of, x, base.device) for k, x in steps.items()}
-            results[f"{case}, {which}"] = turns.in_turn(timers, rounds)
+            results[f"{case}, {which}"] = turns.in_turn(timers, 2 * rounds)
     return results
 
 

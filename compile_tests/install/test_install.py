@@ -78,6 +78,7 @@ def wheel_from_sdist(repository, folder):
     return wheel
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", [archive, checkout_without_links, git_url, wheel_from_sdist])
 def test_install(route, repository, tmp_path):
     target = tmp_path / "site"

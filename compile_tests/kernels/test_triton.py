@@ -25,6 +25,7 @@ from lfattn.kernels.triton.mainloop import band_interval
 from lfattn.tools.selftest import Case, Sample, compare
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize(
     "features, dtype", [("model", torch.float16), ("training", torch.bfloat16)]
@@ -38,6 +39,7 @@ def test_head_size_64_uses_tensor_cores_and_does_not_spill(arch, features, dtype
         assert report.shared <= compiler.SHARED_MEMORY[arch]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "arch, features, dtype, size",
     [

@@ -112,6 +112,7 @@ def test_the_interpreter_refuses_bad_buckets_on_a_repeated_call_too():
             lfattn.sliding_window(*inputs, 4, bias=lfattn.ContentBias(*sides, torch.arange(1, 4)))
 
 
+@pytest.mark.sweep
 def test_it_compiles_with_its_assert_and_without_spills():
     with compiler.compile_only(90) as kernels:
         Sample(compiler.variant("deberta", torch.bfloat16, 64)).run("triton")

@@ -17,6 +17,7 @@ from lfattn.kernels.tvm.cpu.interface import Variant
 from lfattn.tools.selftest import TOLERANCE, Case, Sample, compare, errors
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("level", library.PROCESSORS)
 def test_every_register_tile_is_right(monkeypatch, level):
     # LLVM splits vectors that are too wide for this CPU, so any shape runs here.

@@ -41,6 +41,7 @@ def example(names, batch, length, count):
 GIVEN = ["global_attention_mask"]
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "model_type, options, names",

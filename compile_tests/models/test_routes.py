@@ -42,6 +42,7 @@ def remote_model():
     return model
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_every_route_in_a_process_of_its_own(stock, tmp_path, monkeypatch):
     model = lfattn.patch(Classifier.from_pretrained(stock), **OPTIONS)

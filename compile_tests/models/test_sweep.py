@@ -6,6 +6,7 @@ from compile_tests.models import sweep
 from lfattn.hf.runtime import attention
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:window .* is wider")
 @pytest.mark.parametrize("model_type", sweep.TYPES)
 def test_type(model_type):

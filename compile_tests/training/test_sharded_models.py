@@ -58,6 +58,7 @@ def compare_encoder(alone, inputs, mesh):
     assert_mean_gradients(sharded, alone)
 
 
+@pytest.mark.sweep
 def test_every_type_is_right_or_refused():
     on_ranks(2, every_type)
 
