@@ -31,8 +31,8 @@ def merged_attention(
     global_qkv: QKV | Linears | None = None,
 ) -> tuple[Tensor, Weights]:
     """(B, N, H * D), with the module's own dropout."""
-    dropout: Any = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
-    share = dropout.p if isinstance(dropout, nn.Module) else dropout
+    dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
+    share: Any = dropout.p if isinstance(dropout, nn.Module) else dropout
     query, key, value = qkv
     out, weights = attend(
         module,

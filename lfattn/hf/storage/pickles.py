@@ -67,7 +67,7 @@ def _drop_missing_sdpa(model: PreTrainedModel) -> None:
     for part in model.modules():
         lacks_it = isinstance(part, PreTrainedModel) and not part._supports_sdpa
         if lacks_it and stock_implementation(part.config) == "sdpa":
-            part.config._attn_implementation_internal = "eager"
+            vars(part.config)["_attn_implementation_internal"] = "eager"
 
 
 def _patch_again(model: PreTrainedModel) -> None:
