@@ -40,6 +40,10 @@ TYPES = [*TEXT_TYPES, "vit", "wav2vec2", "whisper"]
 IS_OLDER = Version(transformers.__version__) < Version("5.27")
 if IS_OLDER:
     TYPES = [name for name in TYPES if name in transformers.CONFIG_MAPPING]
+# wav2vec2's encoder leaves them to the whole model. Older Switch models give their bias instead.
+GIVES_NO_WEIGHTS = ["wav2vec2"]
+if Version(transformers.__version__) < Version("5.15"):
+    GIVES_NO_WEIGHTS.append("switch_transformers")
 LENGTH = 37
 GRAPH_BREAK = "its stock code outside attention breaks the graph"
 # Before attention, their stock code looks at what precedes a document: two mix each token with its
@@ -160,7 +164,7 @@ def examine(model_type):
         with MaskedSoftmax(pair_mask(real, 2, is_global), ours):
             assert distance(found, outcome(full, inputs, real)) < 1e-4
             weights = Target(full).encoder(**copy.deepcopy(inputs), output_attentions=True)
-        if model_type != "wav2vec2":  # whose encoder leaves them to the whole model to collect
+        if model_type not in GIVES_NO_WEIGHTS:
             check_weights(model, with_globals, real, weights)
 
     encoder = Target(model).encoder

@@ -170,6 +170,7 @@ def bad_input(mesh):
 def wrapped(mesh):
     alone = lfattn.patch(tiny("modernbert", transformers.AutoModelForMaskedLM))
     inputs = tokens(60) | {"labels": torch.randint(50, (2, 60)), "num_items_in_batch": 500}
+    inputs["attention_mask"].fill_(1)  # since every token has a label
     adapted = peft.get_peft_model(copy.deepcopy(alone), peft.LoraConfig(target_modules=["Wqkv"]))
     found, expected = lfattn.shard_sequence(adapted, mesh)(**inputs), alone(**inputs)
     assert_close(found[:2], (expected.loss, own(expected.logits)), atol=3e-4, rtol=1e-4)

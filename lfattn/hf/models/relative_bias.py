@@ -32,7 +32,7 @@ def older_t5(module: T5Attention, inputs: Inputs, _: Stock) -> tuple[Tensor | We
     if bias is None and module.has_relative_attention_bias:
         bias = module.compute_bias(1, 1)  # which is `t5` above, and so the whole table
     out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
-    shares_bias = type(module).__name__ != "UMT5Attention"
+    shares_bias = type(module).__name__ in ("T5Attention", "MT5Attention")
     return (out, bias, weights) if shares_bias else (out, weights)
 
 
