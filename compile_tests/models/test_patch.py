@@ -52,6 +52,7 @@ def test_equals_stock_under_the_same_mask(model_type):
     assert_close(*([p.grad for p in m.parameters()] for m in (model, stock)), **CLOSE)
 
 
+@pytest.mark.sweep
 @every_type
 def test_fullgraph_past_the_trained_length(model_type):
     model = lfattn.patch(tiny(model_type, AutoModelForMaskedLM))
