@@ -25,11 +25,11 @@ DEPTH_NAMES = (
     "n_layers",
     "num_hidden_layers",
 )
-_FIELDS = {
-    1: {"window", "dilation", "block", "layers", "global_tokens", "global_projections"}
-    | {"max_length", "stock_length"},
-    2: {field.name for field in dataclasses.fields(Settings)} | {"depth"},
-}
+# By format. Released folders hold exactly these, so a new setting needs a new format.
+FIELDS = {1: {"window", "dilation", "block", "layers", "global_tokens", "global_projections"}}
+FIELDS[1] |= {"max_length", "stock_length"}
+FIELDS[2] = FIELDS[1] | {"trained_length", "full_length", "separator", "every_layer", "unpad"}
+FIELDS[2] |= {"tokenizer_length", "depth"}
 
 
 def damaged(error: Exception | str) -> ValueError:
@@ -46,7 +46,7 @@ def check_version(entry: object) -> None:
             f'The "lfattn" entry in config.json has format {version}, and this release reads '
             f"up to {FORMAT_VERSION}. Upgrade lfattn."
         )
-    if type(version) is not int or version not in _FIELDS:
+    if type(version) is not int or version not in FIELDS:
         raise damaged(f"format_version is {version!r}")
 
 
@@ -72,7 +72,7 @@ def settings_for(target: Target, entry: Entry) -> Settings:
     """The model may have been built with fewer layers than were saved."""
     try:
         fields = {name: x for name, x in entry.items() if name not in ("format_version", "config")}
-        if odd := sorted(set(fields) ^ _FIELDS[entry["format_version"]]):
+        if odd := sorted(set(fields) ^ FIELDS[entry["format_version"]]):
             raise ValueError(f"{odd[0]!r} is {'unknown' if odd[0] in fields else 'missing'}")
         if entry["format_version"] == 1:
             fields |= _added_by_format_2(target)
