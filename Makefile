@@ -1,11 +1,11 @@
 PYTHON ?= python3
-# The release that the tests and the published figures use. lfattn itself accepts others.
+# The release that CI and the published figures use. docs/backends.md has the tested range.
 TORCH ?= torch==2.13.0
 OLDEST_PYTHON ?= 3.10
 PYTEST := pytest -q -n logical --maxprocesses 4 --dist worksteal
 BIN := .venv/bin
 
-.PHONY: demo test test-sweeps test-long test-oldest mutations lint benchmark compile-matrix gpu-check gpu-tune models
+.PHONY: demo test test-sweeps test-long test-oldest test-newest test-arm mutations lint benchmark compile-matrix gpu-check gpu-tune models
 
 demo: .venv/lfattn-installed
 	$(BIN)/python -m examples.long_document $(ARGS)
@@ -21,6 +21,12 @@ test-long: .venv/tools-installed
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/$(PYTEST) $(ARGS)
+
+# Resolves anew each time. uv reads none of pip's settings, so a cap there doesn't hold it back.
+test-newest: $(BIN)/uv
+	$(BIN)/uv venv --allow-existing --seed --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --python .venv-newest --upgrade --editable ".[test]"
+	.venv-newest/bin/$(PYTEST) $(ARGS)
 
 mutations: .venv/tools-installed
 	$(BIN)/python -m compile_tests.mutations $(ARGS)
@@ -59,9 +65,11 @@ gpu-tune:
 	$(BIN)/pip install --quiet --editable ".[test,lint]"
 	touch $@
 
-# uv can resolve to the lower bounds in pyproject.toml, and pip can't.
-.venv-oldest/installed: pyproject.toml | .venv/tools-installed
+$(BIN)/uv: | .venv/tools-installed
 	$(BIN)/pip install --quiet uv
+
+# uv can resolve to the lower bounds in pyproject.toml, and pip can't.
+.venv-oldest/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --clear --seed --python $(OLDEST_PYTHON) .venv-oldest
 	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct --editable ".[test]"
 	touch $@

@@ -1,7 +1,7 @@
 """Masked dense attention: the specification of the op, as code."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from lfattn.backends.common import bias as bias_table
 from lfattn.backends.common.capture import refuse_capture_of_buckets
 from lfattn.core.call import QKV, Call, ContentBias, Gradients, Result, Upstream
-from lfattn.core.dispatch import torch_func_enabled
+from lfattn.core.dispatch import gradients_within_op
 from lfattn.core.errors import BackendError
+from lfattn.core.nested import tensors_in, with_tensors
 
 MAX_SCORES = 2**28  # 1 GiB in float32, of which the backward holds about ten
 
@@ -125,23 +126,16 @@ def forward(call: Call) -> Result:
     return attend(call)
 
 
-@torch_func_enabled()
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    inputs = {name: getattr(call, name) for name in Gradients._fields}
-    inputs = {name: x for name, x in inputs.items() if x is not None}
-    if not upstream.wants_bias:
-        inputs.pop("bias", None)
-    if call.content is not None:
-        inputs["content"] = call.content.sides
+    bias = call.bias if upstream.wants_bias else None
+    wanted = Gradients(call.qkv, call.global_qkv, bias, call.content and call.content.sides)
 
-    def attend_to(values: dict[str, Any]) -> Result:
-        if call.content is not None:
-            values = values | {
-                "content": ContentBias._make((*values["content"], call.content.buckets))
-            }
-        return attend(call._replace(**values))
+    def attend_to(*leaves: Tensor) -> Result:
+        qkv, global_qkv, bias, sides = with_tensors(wanted, leaves)
+        bias = call.bias if bias is None else bias
+        content = call.content and ContentBias._make((*(sides or ()), call.content.buckets))
+        return attend(call._replace(qkv=qkv, global_qkv=global_qkv, bias=bias, content=content))
 
-    # Autograd is switched off inside an op; torch.func brings its own.
-    result, pull_back, *_ = torch.func.vjp(attend_to, inputs)
-    grad_lse = torch.zeros_like(result.lse) if upstream.grad_lse is None else upstream.grad_lse
-    return Gradients(**pull_back(Result(upstream.grad_out.to(result.out.dtype), grad_lse))[0])
+    (_, lse), grad_out, grad_lse, _ = upstream
+    grads = [grad_out.to(lse.dtype), torch.zeros_like(lse) if grad_lse is None else grad_lse]
+    return with_tensors(wanted, gradients_within_op(attend_to, [*tensors_in(wanted)], grads))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lfattn.core import torch_private
 from lfattn.core.call import Plan
-from lfattn.core.dispatch import is_profiling
 from lfattn.core.errors import BrokenBackendError
 
 MAX_PLANS = 1024  # The oldest goes first, and if it comes again costs what a new length does.
@@ -30,7 +30,11 @@ def key_of(backend: str, args: Sequence[Any]) -> Hashable:
     described = [
         x
         if x is None or type(x) in _NUMBERS
-        else (tuple(x) if type(x) is list else (x.shape, x.stride(), x.dtype, x.device))
+        else (
+            tuple(x)
+            if type(x) is list
+            else (x.shape, x.stride(), x.dtype, x.device, x.storage_offset() % 16)
+        )
         for x in args
     ]
     precision = args[0].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
@@ -52,12 +56,12 @@ def replay(key: Hashable, args: Sequence[Any]) -> list[Tensor] | None:
         return None
     backend, pick, run = kept
     try:
-        if not is_profiling():
+        if not torch_private.is_profiling():
             return run(pick(args))
         with torch.profiler.record_function(f"lfattn::backend::{backend}"):
             return run(pick(args))
     except BrokenBackendError:
-        # Another alignment needs another compile. The long way will report it, or fall back.
+        # Another storage may need another compile. The long way will report it, or fall back.
         _plans.pop(key, None)
         return None
 

@@ -16,14 +16,16 @@ from lfattn.backends import (
     dense,
     loop,
     plans,
+    trials,
     triton,
     tvm,
+    verification,
 )
+from lfattn.core import torch_private
 from lfattn.core.band import Product
 from lfattn.core.call import QKV, Call, Gradients, Result, Upstream
 from lfattn.core.checks import check_buckets
-from lfattn.core.dispatch import is_profiling
-from lfattn.core.errors import BackendError, BrokenBackendError
+from lfattn.core.errors import BackendError, BrokenBackendError, WrongKernelError
 from lfattn.core.schema import BACKWARD_POSITIONS, FORWARD_POSITIONS
 
 _BACKENDS: dict[str, Backend] = {
@@ -70,7 +72,7 @@ def forward(call: Call, key: Hashable = None) -> Result:
     if call.qkv.query.numel() == 0:
         return call.empty_result()
 
-    def run(name: str, backend: Backend, call: Call) -> Result:
+    def run(name: str, backend: Backend, call: Call, key: Hashable) -> Result:
         if name not in _PLANNING:
             check_buckets(call.content)
             return backend.forward(call)
@@ -78,7 +80,7 @@ def forward(call: Call, key: Hashable = None) -> Result:
         plans.keep(key, name, plan, FORWARD_POSITIONS)
         return result
 
-    return _attend(call, False, run)
+    return _attend(call, None, key, run)
 
 
 def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
@@ -90,7 +92,7 @@ def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
             call.content and tuple(map(torch.zeros_like, call.content.sides)),
         )
 
-    def run(name: str, backend: Backend, call: Call) -> Gradients:
+    def run(name: str, backend: Backend, call: Call, key: Hashable) -> Gradients:
         if name not in _PLANNING:
             check_buckets(call.content)
             return backend.backward(call, upstream)
@@ -98,17 +100,24 @@ def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
         plans.keep(key, name, plan, BACKWARD_POSITIONS)
         return grads
 
-    return _attend(call, True, run)
+    return _attend(call, upstream, key, run)
 
 
 def multiply(products: Sequence[Product]) -> None:
     """The products differ only in their heads and dilation."""
+    first = products[0]
+
+    def prepare(name: str, backend: BandedBackend) -> None:
+        backend.prepare_product(first)
+        if verification.applies(name, first.b.device):
+            trial = trials.BandedProduct(first.mode, first.b.dtype)
+            verification.verify(name, backend, trial, first.b.device)
 
     def run(name: str, backend: BandedBackend) -> None:
         for product in products:
             backend.multiply(product)
 
-    _serve(_BANDED, products[0].b, lambda x: x.prepare_product(products[0]), run)
+    _serve(_BANDED, first.b, prepare, run)
 
 
 def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
@@ -119,15 +128,22 @@ def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
 
 
 def _attend(
-    call: Call, backward: bool, run: Callable[[str, Backend, Call], _Returned]
+    call: Call,
+    upstream: Upstream | None,
+    key: Hashable,
+    run: Callable[[str, Backend, Call, Hashable], _Returned],
 ) -> _Returned:
-    call = call.simplified()
-    return _serve(
-        _BACKENDS,
-        call.qkv.query,
-        lambda backend: backend.prepare(call, backward),
-        lambda name, backend: run(name, backend, call),
-    )
+    call, query = call.simplified(), call.qkv.query
+
+    def prepare(name: str, backend: Backend) -> None:
+        nonlocal key
+        backend.prepare(call, upstream is not None)
+        if verification.applies(name, query.device):
+            trial = trials.Attention.like(call, upstream)
+            if not verification.verify(name, backend, trial, query.device):
+                key = None  # or a plan would take later calls past the trial
+
+    return _serve(_BACKENDS, query, prepare, lambda name, backend: run(name, backend, call, key))
 
 
 def _case(name: str, like: torch.Tensor) -> tuple[object, ...]:
@@ -146,13 +162,13 @@ def _parse(text: str, source: str) -> str:
 def _serve(
     capable: Mapping[str, _Backend],
     like: torch.Tensor,
-    prepare: Callable[[_Backend], None],
+    prepare: Callable[[str, _Backend], None],
     run: Callable[[str, _Backend], _Returned],
 ) -> _Returned:
     def attempt(name: str) -> _Returned:
         backend = capable[name]
-        prepare(backend)
-        if not is_profiling():
+        prepare(name, backend)
+        if not torch_private.is_profiling():
             return run(name, backend)
         with torch.profiler.record_function(f"lfattn::backend::{name}"):
             return run(name, backend)
@@ -166,7 +182,8 @@ def _serve(
         except BrokenBackendError as error:
             if all(case[0] != name for case in _broken):
                 warnings.warn(f"lfattn is using a slower backend. {error}", stacklevel=2)
-            _broken.add(_case(name, like))
+            # A wrong variant has a verdict of its own, and the backend's others still serve.
+            _broken.add((name,) if isinstance(error, WrongKernelError) else _case(name, like))
         except BackendError:
             pass
     return attempt(last)

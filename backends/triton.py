@@ -1,11 +1,11 @@
 """The `triton` backend: fused kernels for NVIDIA and AMD GPUs."""
 
-import contextlib
 import functools
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from lfattn.core.call import QKV, Call, ContentBias, Gradients, Plan, Result, Upstream
 from lfattn.core.checks import check_buckets
 from lfattn.core.errors import BackendError, BrokenBackendError
+from lfattn.core.first_use import shielded
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 
 _OTHERWISE = "or use LFATTN_BACKEND=chunks"
@@ -45,16 +46,12 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
 
 
 def forward_and_plan(call: Call) -> tuple[Result, Plan]:
-    with _importing():
-        from lfattn.kernels.triton import passes
-    results, plan = _run(*passes.forward(call).finish())
+    results, plan = _run(*_passes().forward(call).finish())
     return Result(*results), plan
 
 
 def backward_and_plan(call: Call, upstream: Upstream) -> tuple[Gradients, Plan]:
-    with _importing():
-        from lfattn.kernels.triton import passes
-    results, plan = _run(*passes.backward(call, upstream).finish())
+    results, plan = _run(*_passes().backward(call, upstream).finish())
     take = iter(results).__next__  # they come in the order of the backward op's
     grads = Gradients(
         qkv=QKV(take(), take(), take()),
@@ -72,8 +69,9 @@ def is_installed() -> bool:
 
 @functools.cache
 def check_device(device: torch.device, dtype: torch.dtype) -> None:
-    with _importing():
-        from lfattn.kernels.triton import forward, launch
+    _passes()
+    from lfattn.kernels.triton import forward, launch
+
     if type(forward.forward_kernel).__name__ == "InterpretedFunction":
         if dtype == torch.bfloat16:
             raise BackendError(
@@ -92,11 +90,11 @@ def check_device(device: torch.device, dtype: torch.dtype) -> None:
         )
 
 
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
+@functools.cache
+def _passes() -> Any:
     """The kernels are imported on first use, since they import Triton, which may be broken."""
     try:
-        yield
+        return shielded(lambda: importlib.import_module("lfattn.kernels.triton.passes"))
     except Exception as error:
         raise _broken(error) from error
 

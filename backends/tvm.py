@@ -13,6 +13,7 @@ from lfattn.backends.common.composition import Composition
 from lfattn.core.band import MODES, Product
 from lfattn.core.call import Call, Gradients, Result, Upstream
 from lfattn.core.errors import BackendError, BrokenBackendError
+from lfattn.core.first_use import shielded
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cuda.interface import Variant
 
@@ -44,8 +45,10 @@ def multiply(product: Product) -> None:
 @functools.cache
 def for_device(kind: str) -> _ForDevice:
     """Imported on first use, since each needs libraries that may be missing."""
-    if kind == "cuda":
-        return _OnCuda()
+    return shielded(_OnCuda if kind == "cuda" else _on_cpu)
+
+
+def _on_cpu() -> _ForDevice:
     from lfattn.kernels.tvm.cpu import passes
 
     return passes

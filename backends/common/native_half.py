@@ -1,7 +1,4 @@
-"""Dense pieces in half precision through torch's CPU flash kernel, which uses matrix units.
-
-The public SDPA returns no log-sum-exp, so this calls the op behind it.
-"""
+"""Dense pieces in half precision through torch's CPU flash kernel, which uses matrix units."""
 
 import functools
 import math
@@ -9,17 +6,17 @@ import math
 import torch
 from torch import Tensor
 
+from lfattn.core import torch_private
 from lfattn.core.call import QKV, Call, Result
 from lfattn.core.layout import readable
-
-_ATEN = torch.ops.aten
 
 
 def applies(call: Call) -> bool:
     query, _, value = call.qkv
     plain = all(x is None for x in (call.bias, call.content, call.softcap, call.dropout))
     half = query.is_cpu and query.dtype in (torch.bfloat16, torch.float16)
-    return plain and half and query.shape[3] == value.shape[3] and has_matrix_units(query.dtype)
+    fits = plain and half and query.shape[3] == value.shape[3] and has_matrix_units(query.dtype)
+    return fits and None not in (torch_private.flash_forward, torch_private.flash_backward)
 
 
 @functools.cache
@@ -30,7 +27,7 @@ def has_matrix_units(dtype: torch.dtype) -> bool:
 
 
 def attend(qkv: QKV, allowed: Tensor, scale: float) -> Result:
-    flash = _ATEN._scaled_dot_product_flash_attention_for_cpu
+    flash = torch_private.flash_forward
     out, lse = flash(*map(readable, qkv), attn_mask=_additive(allowed, qkv), scale=scale)
     return Result(out, lse.where(allowed.any(3), -math.inf))
 
@@ -38,7 +35,7 @@ def attend(qkv: QKV, allowed: Tensor, scale: float) -> Result:
 def differentiate(qkv: QKV, allowed: Tensor, scale: float, result: Result, grad_out: Tensor) -> QKV:
     lse = result.lse.where(result.lse != -math.inf, 0)
     tensors = (*map(readable, (grad_out, *qkv, result.out)), lse)
-    flash = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward
+    flash = torch_private.flash_backward
     return QKV(*flash(*tensors, 0.0, False, attn_mask=_additive(allowed, qkv), scale=scale))
 
 

@@ -53,14 +53,18 @@ def info(capsys):
 
 
 @pytest.mark.parametrize(
-    "folder", sorted(x.parent for x in CHECKPOINTS.rglob("model.safetensors")), ids=lambda x: x.name
+    "folder",
+    sorted(x.parent for x in CHECKPOINTS.rglob("model.safetensors") if x.parent.name != "base"),
+    ids=lambda x: x.name,
 )
 def test_a_checkpoint_is_described_as_it_would_load(folder, info, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
     config, printed = json.loads((folder / "config.json").read_text()), info(tmp_path)
     version = config["lfattn"]["format_version"]
     assert f"{config['architectures'][0]}, saved patched (lfattn format {version})" in printed
-    assert f"\n{lfattn.describe(lfattn.from_pretrained(folder))}\nWeights: none" in printed
+    model = lfattn.from_pretrained(folder)
+    name, part = ("text_model: ", model.text_model) if hasattr(model, "text_model") else ("", model)
+    assert f"\n{name}{lfattn.describe(part)}\nWeights: none" in printed
 
 
 def test_a_sentence_model(info, tmp_path):

@@ -182,6 +182,15 @@ def test_the_banded_product_has_second_derivatives():
     torch.testing.assert_close(jacrev(grad(total))(x), expected, rtol=1e-4, atol=1e-3)
 
 
+def test_functionalize_and_the_op_called_directly():
+    def direct(x):
+        return torch.ops.lfattn.sliding_window(x, x.sin(), x.cos(), 2, 2)[0].square().sum()
+
+    x = torch.randn(1, 2, 9, 8)
+    torch.testing.assert_close(torch.func.functionalize(attend)(x), attend(x))
+    torch.testing.assert_close(grad(direct)(x), gradient_of(attend, x))
+
+
 def test_a_message_gives_the_shape_of_one_sample():
     with pytest.raises(ValueError, match=r"must have 4 dimensions .* got shape \(2, 20, 8\)"):
         vmap(attend)(qkv()[0])

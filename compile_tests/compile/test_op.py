@@ -11,6 +11,7 @@ import lfattn
 from compile_tests.support.tools import qkv, run_python
 from lfattn.backends import dense
 from lfattn.core.call import QKV, Call
+from lfattn.core.dropout import draw_seed
 from lfattn.core.pattern import Pattern
 
 OP = torch.ops.lfattn.sliding_window.default
@@ -145,3 +146,14 @@ def test_import_is_light_and_the_flop_formula_arrives_later():
         print(torch.ops.lfattn.sliding_window in flop_registry)
     """
     assert run_python(code).split() == ["[]", "True"]
+
+
+def test_the_seed_varies_on_a_device_that_draws_in_32_bits(monkeypatch):
+    def narrow(*args, **options):
+        *bounds, shape = args
+        return draw(*[(x + 2**31) % 2**32 - 2**31 for x in bounds], shape, **options)
+
+    draw = torch.randint
+    monkeypatch.setattr(torch, "randint", narrow)
+    seeds = torch.stack([draw_seed(torch.device("cpu")) for _ in range(20)])
+    assert len((seeds >> 32).unique()) == len(seeds.int().unique()) == 20

@@ -39,7 +39,9 @@ def run_tests(mode, selection):
         pytest = [sys.executable, "-m", "pytest", *options, "-k", selection, *TESTS]
         # Interrupted, pytest still reports the tests that it finished.
         command = [*time_limit(TEST_SECONDS), *pytest]
-        code = subprocess.call(command, cwd=ROOT, env=os.environ | {"LFATTN_TEST_MODE": mode})
+        # The tests compare each variant with `dense` anyway. One turns the trials on again.
+        environment = os.environ | {"LFATTN_TEST_MODE": mode, "LFATTN_VERIFY": "0"}
+        code = subprocess.call(command, cwd=ROOT, env=environment)
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
         outcomes = {f"{x.get('name')}[{x.get('classname')}]": len(x) == 0 for x in cases}
     if code not in (0, 1):

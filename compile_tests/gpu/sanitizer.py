@@ -47,6 +47,7 @@ def run(sanitizer, mode, seconds):
     """Each run's name and whether it was clean. With no `sanitizer`, the programs run unwatched."""
     # In torch's pool, an access past a tensor's end would land in valid memory.
     environment = os.environ | {"LFATTN_TEST_MODE": mode, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment["LFATTN_VERIFY"] = "0"
     processes = {}
     for tool, backend in RUNS:
         # Libraries probe the driver with calls that are meant to fail.

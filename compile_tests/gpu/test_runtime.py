@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 import lfattn
 from compile_tests.support.backends import DEVICE, SUBJECTS
 from compile_tests.support.tools import backends_used, qkv
+from lfattn.backends import verification
 from lfattn.tools.selftest import TOLERANCE, Case, Sample, errors
 
 LENGTH = 2000 if DEVICE == "cuda" else 50
@@ -74,6 +75,19 @@ def test_auto_picks_triton():
     with lfattn.use_backend("auto" if DEVICE == "cuda" else "triton"), backends_used() as used:
         Step()()
     assert used == ["triton", "triton"]
+
+
+@pytest.mark.parametrize("name", ["triton", "tvm"])
+def test_the_trials_at_first_use_pass(name, monkeypatch):
+    monkeypatch.setenv("LFATTN_VERIFY", "1")
+    monkeypatch.setattr(verification, "_known", {})
+    if DEVICE == "cpu":
+        monkeypatch.setattr(verification, "DEVICES", ("cpu",))
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    stand_in = contextlib.nullcontext if name == "triton" else SUBJECTS[name].stand_in
+    with stand_in(), lfattn.use_backend(name):
+        Step()()
+    assert [x.wrong for x in verification._known.values()] == [{}, {}]
 
 
 @pytest.mark.parametrize("content", [False, True])

@@ -163,6 +163,7 @@ def table(arch, seconds, reports):
 
 def main():
     start = time.monotonic()
+    os.environ["LFATTN_VERIFY"] = "0"  # a verdict must not come from a candidate's tiles
     parser = argparse.ArgumentParser(prog="make gpu-tune ARGS=", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with six candidates")
     parser.add_argument("--globals", type=int, default=8, help="global tokens; default: 8")

@@ -204,6 +204,32 @@ def test_a_new_length_needs_no_new_answer_from_triton():
     assert (gpu.asked, len(gpu.launches)) == (5, 10)
 
 
+def test_an_unchecked_release_of_triton_launches_for_itself(monkeypatch):
+    assert triton.__version__.startswith(direct.CHECKED)
+    monkeypatch.setattr(triton, "__version__", "3.60.0")
+    with Gpu(90).running() as gpu:
+        step()
+        step()
+    assert (gpu.asked, len(gpu.launches)) == (10, 10)
+
+
+@pytest.mark.parametrize("first_misfit", range(5))
+def test_a_direct_launch_that_does_not_fit_is_left_to_triton(first_misfit, monkeypatch):
+    def run(kernel, *args):
+        is_direct = type(args[9]) is tuple
+        if is_direct and len(gpu.launches) >= 5 + first_misfit:
+            raise TypeError("function takes exactly 14 arguments")
+        fitting(kernel, *args)
+
+    fitting = Named.run
+    monkeypatch.setattr(Named, "run", run)
+    with Gpu(90).running() as gpu:
+        for _ in range(3):
+            step()
+    # None is lost, and none runs twice, which would add its terms twice.
+    assert [where for where, *_ in gpu.launches] == [where for where, *_ in gpu.launches[:5]] * 3
+
+
 def test_plans_are_bounded_and_hold_no_tensor(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 6)
     with Gpu(90).running():

@@ -11,7 +11,7 @@ from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClas
 
 import lfattn
 from compile_tests.support.models import ends, saved, tiny, tokens, word_tokenizer, words
-from compile_tests.support.tools import backends_used
+from compile_tests.support.tools import backends_used, traced
 from lfattn.tools import cli
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -268,5 +268,5 @@ def test_a_long_question_leaves_a_quarter_of_the_positions():
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 def test_a_trace_of_a_short_input_serves_a_long_one():
     model = lfattn.patch(tiny("bert", return_dict=False))
-    traced, inputs = torch.jit.trace(model, tuple(tokens().values())), tokens(100)
-    assert_close(traced(*inputs.values())[0], model(**inputs)[0])
+    trace, inputs = traced(model, tokens()), tokens(100)
+    assert_close(trace(*inputs.values())[0], model(**inputs)[0])

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
+from compile_tests.support.tools import traced
 from lfattn.hf.patching.target import Target
 from lfattn.ops import global_rows
 
@@ -136,9 +137,9 @@ def test_a_trace_holds_neither_the_count_nor_the_padding():
         with_globals(1),
     )
     example["attention_mask"].fill_(1)
-    traced, inputs = torch.jit.trace(model, tuple(example.values())), with_globals(5)
+    trace, inputs = traced(model, example), with_globals(5)
     real = inputs["attention_mask"].bool()
-    assert_close(traced(*inputs.values())[0][real], model(**inputs)[0][real], atol=1e-4, rtol=0)
+    assert_close(trace(*inputs.values())[0][real], model(**inputs)[0][real], atol=1e-4, rtol=0)
 
 
 def test_dynamic_shapes_in_training_with_offloaded_activations():

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from compile_tests.support.tools import output_of, run_python, start_python
-from lfattn.kernels.tvm import cache
+from lfattn.kernels import cache
 
 FIRST_CALL = """
     import sys, torch, warnings, lfattn

@@ -107,6 +107,54 @@ def test_a_ctrl_c_that_is_pending_as_the_threads_start_is_not_lost(monkeypatch):
         threads.run(4, 2, 1, lambda *_: None)
 
 
+@pytest.mark.parametrize("module", ["tvm_ffi.core", "tvm.target"])
+def test_the_first_call_survives_a_ctrl_c_in_an_import(module, tmp_path):
+    code = """
+        import os, signal, sys, time, warnings, torch, lfattn
+        from compile_tests.support.tools import backends_used
+        class Interrupt:
+            def find_spec(self, name, *_):
+                if name == sys.argv[1]:
+                    sys.meta_path.remove(self)
+                    os.kill(os.getpid(), signal.SIGINT)
+                    time.sleep(0.2)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.meta_path.insert(0, Interrupt())
+        warnings.filterwarnings("error", "lfattn")
+        x = torch.ones(1, 1, 9, 4)
+        try:
+            lfattn.diagonal_mm(x, x, 2, mode="scores")
+        except KeyboardInterrupt:
+            with backends_used() as used:
+                out = lfattn.diagonal_mm(x, x, 2, mode="scores")
+            print(used, out[0, 0, 0].tolist())
+    """
+    assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path) == "['tvm'] [0.0, 4.0, 4.0]"
+
+
+@pytest.mark.parametrize("module", ["tvm_ffi.core", "tvm.target"])
+def test_a_child_forked_during_the_first_call_makes_its_own(module, tmp_path):
+    code = """
+        import os, signal, sys, threading, time, torch, lfattn
+        importing = threading.Event()
+        def note(event, args):
+            if event == "import" and args[0] == sys.argv[1] and not importing.is_set():
+                importing.set()
+                time.sleep(0.2)
+        def call():
+            x = torch.ones(1, 1, 9, 4)
+            return int(lfattn.diagonal_mm(x, x, 2, mode="scores").max())
+        sys.addaudithook(note)
+        threading.Thread(target=call).start()
+        assert importing.wait(300)
+        if os.fork() == 0:
+            signal.alarm(120)
+            os._exit(call())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path, LFATTN_BACKEND="tvm") == "4"
+
+
 def test_ten_thousand_calls_keep_memory_flat_and_build_nothing():
     code = """
         import gc, psutil, random, torch, lfattn

@@ -39,7 +39,7 @@ class Subject:
 
 
 @contextlib.contextmanager
-def interpreted_with_small_tiles():
+def interpreted_with_small_tiles(*order):
     """Inputs that the interpreter gets through in seconds then span many tiles and splits."""
     from compile_tests.support.interpreter import interpreted
     from lfattn.kernels.triton import launch, mask_tables
@@ -49,7 +49,7 @@ def interpreted_with_small_tiles():
         return Tiles(32, 32 if kernel == "forward" else 16, 4, 1, 16)
 
     with (
-        interpreted(),
+        interpreted(*order),
         mock.patch.object(launch, "tiles_for", tiles_for),
         many_splits(),
         mock.patch.object(mask_tables, "SCAN", 64),

@@ -7,6 +7,7 @@ bfloat16 wrong. All of Triton's private API that the interpreter needs is touche
 import contextlib
 import dataclasses
 import functools
+import random
 from unittest import mock
 
 import numpy as np
@@ -75,12 +76,18 @@ def _index_by_item(original, tensor, scope):
     scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
 
 
+def shuffled(count):
+    """A GPU starts and ends its programs in no promised order."""
+    return random.Random(count).sample(range(count), count)
+
+
 @contextlib.contextmanager
-def interpreted():
+def interpreted(order=shuffled):
+    """`order` gives, for a number of programs, the order in which they run."""
     launch = {}
 
     def run(kernel, *args, grid, warmup, **options):
-        launch["memory"] = _Memory(args)
+        launch["memory"], launch["order"] = _Memory(args), order(grid[0])
         # Triton's own library functions see the language through both modules.
         scopes = [interpreter._patch_lang(x.fn) for x in (kernel, tl.cdiv)]
         try:
@@ -124,6 +131,7 @@ def interpreted():
             lambda f, b, x, t, r: _cast(lambda *_: f(b, x, t, r), b, x, t),
         ),
         around(Builder, "create_dot", _dot),
+        around(Builder, "set_grid_idx", lambda f, b, x, y, z: f(b, launch["order"][x], y, z)),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:

@@ -30,6 +30,15 @@ def backends_used():
     names += [e.name.removeprefix(prefix) for e in profile.events() if e.name.startswith(prefix)]
 
 
+def traced(model, example):
+    """By `torch.jit.trace`, or on releases of torch without it, by its successor."""
+    if hasattr(torch.jit, "trace"):
+        return torch.jit.trace(model, tuple(example.values()))
+    shapes = {name: {1: torch.export.Dim.AUTO} for name in example}
+    program = torch.export.export(model, (), example, dynamic_shapes=shapes).module()
+    return lambda *inputs: program(**dict(zip(example, inputs, strict=True)))
+
+
 def time_limit(seconds):
     """The start of a command that is interrupted after so long, and then killed."""
     return ["timeout", "--signal=INT", "--kill-after=20", str(seconds)]

@@ -1,8 +1,11 @@
 """When one rank of a sharded sequence is given bad input, do all raise, and can all go on?"""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -18,6 +21,18 @@ ODD_ONE = 3  # the rank whose input is bad
 def test_on_a_mesh_that_also_shards_the_batch(monkeypatch):
     monkeypatch.setenv("LFATTN_BACKEND", "chunks")
     on_ranks(4, refusals)
+
+
+def test_messages_go_through_the_device_of_the_tensors():
+    """Which need not be the current GPU. Fake tensors can lie on one that isn't there."""
+    mesh = mock.Mock(device_type="cuda", ndim=0)
+    with FakeTensorMode():
+        beside = [torch.empty(1, device=name) for name in ("cpu", "cuda:3")]
+    for given, expected in ((beside, "cuda:3"), (beside[:1], "cuda")):
+        with mock.patch.object(torch, "tensor", return_value=torch.tensor([[0, 0, 0]])) as make:
+            with mock.patch.object(dist, "get_rank", lambda: 0), agreement(mesh, given):
+                pass
+        assert make.call_args.kwargs["device"] == torch.device(expected)
 
 
 def refusals():
@@ -76,4 +91,8 @@ def refusals():
     with pytest.raises(ValueError, match=r"disagree on ids: .*checksum"), agreement(mesh) as facts:
         facts.update(length=3, ids=torch.tensor([7, 9, 8] if is_odd else [7, 8, 9]))
 
-    torch.testing.assert_close(lfattn.sliding_window(**good).full_tensor(), expected)
+    # A device's type alone would mean the current GPU.
+    with mock.patch.object(torch, "tensor", wraps=torch.tensor) as make:
+        out = lfattn.sliding_window(**good)
+    assert {type(call.kwargs.get("device")) for call in make.call_args_list} == {torch.device}
+    torch.testing.assert_close(out.full_tensor(), expected)

@@ -2,9 +2,10 @@
 
 Triton's launcher inspects and hashes every argument to find the compiled kernel, which takes longer
 than a short kernel runs. A `Launcher` asks it only if its answer could differ from one that
-it gave before.
+it gave before, or if Triton is a release that this file was not checked against.
 """
 
+import contextlib
 import functools
 import math
 import operator
@@ -12,10 +13,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
-from triton import knobs
-from triton.compiler import make_backend
-from triton.runtime import driver
+
+# To add one, run test_triton_launch.py on it, and read what its launcher makes of the arguments.
+CHECKED = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 class Launch(NamedTuple):
@@ -33,6 +35,7 @@ class _Known:
 
     def __init__(self) -> None:
         self.kernels: dict[Hashable, list[Any]] = {}  # by `Launcher._variant`
+        self.may_learn: bool = triton.__version__.startswith(CHECKED)
         self.backend: Any = None  # Triton's, if it looks at more of a tensor than its address
 
 
@@ -71,32 +74,39 @@ class Launcher:
         self._known = known_kernels((*dtypes.items(), *map(_signature, launches)))
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
+        known, at = self._known, 0
         # Given addresses in place of tensors, Triton also skips a driver call for each.
         addresses: list[Any] = [x.data_ptr() for x in tensors]
-        if self._known.kernels and not _is_watched():
-            active = driver.active
-            device = active.get_current_device()
-            if kernels := self._known.kernels.get(self._variant(device, tensors, addresses)):
-                stream = active.get_current_stream(device)
-                addresses.append(None)
-                for at, ((_, programs, _, constants, _), pick) in enumerate(self._launches):
-                    kernel = kernels[at]
-                    where = programs, 1, 1, stream, kernel.function, kernel.packed_metadata
-                    # The three Nones are the hooks, and their metadata.
-                    kernel.run(*where, None, None, None, pick(addresses), *constants)
-                return
+        try:
+            if known.kernels and not _is_watched():
+                active = triton.runtime.driver.active
+                device = active.get_current_device()
+                if kernels := known.kernels.get(self._variant(device, tensors, addresses)):
+                    stream = active.get_current_stream(device)
+                    addresses.append(None)
+                    for at, ((_, programs, _, constants, _), pick) in enumerate(self._launches):
+                        kernel = kernels[at]
+                        where = programs, 1, 1, stream, kernel.function, kernel.packed_metadata
+                        # The three Nones are the hooks, and their metadata.
+                        kernel.run(*where, None, None, None, pick(addresses), *constants)
+                    return
+        except Exception:
+            # The call doesn't fit. If the launch itself is at fault, Triton will say so below.
+            known.may_learn, known.kernels = False, {}
 
         padded = [*tensors, None]
         kernels = [
             x.kernel[(x.programs,)](x.pointers._make(pick(padded)), *x.constants, **x.options)
-            for x, pick in self._launches
+            for x, pick in self._launches[at:]
         ]
         # The interpreter compiles nothing, and a JIT hook may call a compile off.
-        if all(hasattr(kernel, "packed_metadata") for kernel in kernels) and not _is_watched():
-            if (target := kernels[0].metadata.target).backend != "cuda":
-                self._known.backend = make_backend(target)
-            device = driver.active.get_current_device()
-            self._known.kernels[self._variant(device, tensors, addresses)] = kernels
+        with contextlib.suppress(AttributeError, TypeError):
+            is_compiled = all(hasattr(kernel, "packed_metadata") for kernel in kernels)
+            if known.may_learn and is_compiled and not _is_watched():
+                if (target := kernels[0].metadata.target).backend != "cuda":
+                    known.backend = triton.compiler.make_backend(target)
+                device = triton.runtime.driver.active.get_current_device()
+                known.kernels[self._variant(device, tensors, addresses)] = kernels
 
     def _variant(self, device: int, tensors: Sequence[Tensor], addresses: list[int]) -> Hashable:
         """All that Triton's choice of kernels depends on, and that can change between calls."""
@@ -110,12 +120,12 @@ class Launcher:
 
 def _is_watched() -> bool:
     """Profilers, sanitisers and debuggers work through Triton's own launcher."""
-    runtime = knobs.runtime
+    runtime = triton.knobs.runtime
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
     return bool(
         getattr(enter, "calls", enter)  # a chain of hooks, one hook or None
         or getattr(leave, "calls", leave)
         or runtime.debug
         or runtime.add_stages_inspection_hook
-        or knobs.compilation.instrumentation_mode
+        or triton.knobs.compilation.instrumentation_mode
     )

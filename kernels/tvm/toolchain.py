@@ -4,37 +4,14 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
-import os
 import platform
 import sys
-import threading
 from pathlib import Path
 from types import ModuleType
 
 RELEASE = "0.27"
 INSTALL = "pip install 'apache-tvm>=0.27,<0.28'"
 _PLATFORMS = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}
-
-
-class BuildLock:
-    """Held while a kernel is built or loaded. A forked child gets it back unlocked."""
-
-    def __init__(self) -> None:
-        self._renew()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew)
-
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-
-LOCK = BuildLock()
 
 
 @functools.cache

@@ -37,7 +37,7 @@ def check_call(call: Call) -> None:
         if seed.dtype != torch.int64 or seed.dim() != 0:
             raise ValueError(
                 f"seed must be an int64 scalar, got {seed.dtype} of shape {tuple(seed.shape)}. "
-                "Draw it with torch.randint(2**62, ())."
+                "Draw it with torch.randint(2**30, ())."
             )
         for name in ("first_example", "first_head", "first_token"):
             if not 0 <= (first := getattr(call.dropout, name)) <= MAX_LENGTH:

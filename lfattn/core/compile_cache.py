@@ -6,6 +6,10 @@ Their keys hold an op's name, but not its backward formula, batching rule or out
 import hashlib
 from pathlib import Path
 
+import torch
+
+from lfattn.core import torch_private
+
 # Backends run inside the op, and what Dynamo traces of a model is in the key already.
 _TRACED = ("core", "ops")
 
@@ -20,12 +24,11 @@ _SOURCE = _digest(Path(__file__).parents[1])
 
 
 def add_source_to_key() -> None:
-    """For each trace of an op, since torch keeps its settings for each thread apart.
-
-    This setting is torch's way to version a function, and leaves `cache_key_tag` to the user.
-    """
-    from torch._inductor import config
-
-    versions = config.unsafe_marked_cacheable_functions
-    if versions.get("lfattn") != _SOURCE:
+    """For each trace of an op, since torch keeps its settings for each thread apart."""
+    config = torch_private.inductor_config
+    versions = getattr(config, "unsafe_marked_cacheable_functions", None)
+    if versions is None:
+        if _SOURCE not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += _SOURCE
+    elif versions.get("lfattn") != _SOURCE:
         config.unsafe_marked_cacheable_functions = {**versions, "lfattn": _SOURCE}

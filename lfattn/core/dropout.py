@@ -56,4 +56,6 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    return torch.randint(-(2**62), 2**62, (), dtype=torch.int64, device=device)
+    """In two halves, since MPS may cut the bounds of a draw to 32 bits."""
+    low, high = torch.randint(2**31 - 1, (2,), dtype=torch.int64, device=device).unbind()
+    return low.add(high, alpha=2**32)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -10,9 +11,17 @@ from typing import Any
 
 def on_import(name: str, register: Callable[[], object]) -> None:
     if name in sys.modules:
-        register()
+        _try(name, register)
     else:
         sys.meta_path.insert(0, _Watcher(name, register))
+
+
+def _try(name: str, register: Callable[[], object]) -> None:
+    """Whatever has changed in that module, its import must work. The feature raises when used."""
+    try:
+        register()
+    except Exception as error:
+        warnings.warn(f"lfattn can't register with {name}: {error}", stacklevel=2)
 
 
 class _Watcher:
@@ -35,7 +44,7 @@ class _Watcher:
             execute(module)
             if module.__name__ == name and self in sys.meta_path:
                 sys.meta_path.remove(self)
-                self.register()
+                _try(name, self.register)
 
         spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
         return spec

@@ -78,7 +78,7 @@ class Arguments(NamedTuple):
             raise ValueError(f"dropout_p must be between 0 and 1, got {self.dropout_p}.")
         if self.seed is None:
             raise ValueError(
-                f"dropout_p={self.dropout_p} needs a seed. Pass torch.randint(2**62, ()), "
+                f"dropout_p={self.dropout_p} needs a seed. Pass torch.randint(2**30, ()), "
                 "or call lfattn.sliding_window, which draws one."
             )
         return Dropout(

@@ -59,7 +59,7 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
             f"mesh must be a DeviceMesh of one dimension, got {mesh}. From a larger one, pass the "
             "dimension that splits the sequence, such as mesh['sequence']."
         )
-    with agreement(mesh) as facts:
+    with agreement(mesh, model.parameters() if isinstance(model, nn.Module) else ()) as facts:
         found = targets(model)
         for target, _ in found:
             _check(target)

@@ -63,7 +63,7 @@ def forward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[tuple[Tenso
     return tuple(_batched(run, info, samples, arguments, results=["query", "query"])), 0
 
 
-def backward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[list[Tensor], int]:
+def backward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[tuple[Tensor, ...], int]:
     given = BackwardArguments.parse(args)
     samples = Samples.of(info, BackwardArguments.names(), args, axes)
 
@@ -71,7 +71,7 @@ def backward(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[list[Tenso
         return op(*given.replaced(changes).flat())
 
     results = differentiated(given.forward, given.wants_bias)
-    return _batched(run, info, samples, given.forward, results), 0
+    return tuple(_batched(run, info, samples, given.forward, results)), 0
 
 
 def _batched(

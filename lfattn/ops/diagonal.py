@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lfattn.backends import selection
@@ -85,28 +84,24 @@ op = dispatch.define(
 )
 
 
-class DiagonalMM(torch.autograd.Function):
+def _save(ctx: Any, args: Sequence[Any], out: Tensor) -> None:
+    a, b, *ctx.constants = args
+    ctx.save_for_backward(a, b)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Each mode's gradients are products in the other two, so it differentiates to any order."""
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, *constants: Any) -> Any:
-        ctx.save_for_backward(a, b)
-        ctx.constants = constants
-        return dispatch.run_below_autograd(op, (a, b, *constants))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (left, right, mode, *dilation) = ctx.saved_tensors, ctx.constants
-        products = {
-            "scores": ((grad, b, "context"), (grad, a, "transposed")),
-            "context": ((grad, b, "scores"), (a, grad, "transposed")),
-            "transposed": ((b, grad, "scores"), (a, grad, "context")),
-        }[mode]
-        grads = (
-            op(x, y, left, right, how, *dilation) if wanted else None
-            for (x, y, how), wanted in zip(products, ctx.needs_input_grad, strict=False)
-        )
-        return *grads, *[None] * len(ctx.constants)
+    (a, b), (left, right, mode, *dilation) = ctx.saved_tensors, ctx.constants
+    products = {
+        "scores": ((grad, b, "context"), (grad, a, "transposed")),
+        "context": ((grad, b, "scores"), (a, grad, "transposed")),
+        "transposed": ((b, grad, "scores"), (a, grad, "context")),
+    }[mode]
+    grads = (
+        op(x, y, left, right, how, *dilation) if wanted else None
+        for (x, y, how), wanted in zip(products, ctx.needs_input_grad, strict=False)
+    )
+    return *grads, *[None] * len(ctx.constants)
 
 
 def _vmap(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[Tensor, int]:
@@ -119,6 +114,5 @@ def _vmap(op: Any, info: VmapInfo, axes: Any, *args: Any) -> tuple[Tensor, int]:
     return samples.unfolded(out, "b", EXAMPLES), 0
 
 
-dispatch.register_vmap(op, _vmap)
-dispatch.register_autograd(op, DiagonalMM)
+dispatch.register_transforms(op, _save, _differentiate, _vmap)
 dispatch.register_autocast(op, (0, 1))

@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from lfattn.backends.common import bias as bias_table
 from lfattn.core.call import QKV, Call, Masks
-from lfattn.core.dispatch import torch_func_enabled
+from lfattn.core.dispatch import gradients_within_op
 from lfattn.core.dropout import Dropout
 from lfattn.core.mask_tables import globals_first
 from lfattn.core.pattern import Pattern
@@ -177,11 +177,9 @@ def _like(x: Tensor, like: Tensor) -> Tensor:
     return x if x.stride() == wanted else torch.empty_like(like).copy_(x)
 
 
-@torch_func_enabled()
 def _gradients(grad: Tensor, inputs: list[Tensor], *rest: Any) -> list[Tensor]:
-    # Autograd is switched off inside an op; torch.func brings its own.
-    _, pull_back, *_ = torch.func.vjp(lambda xs: _by_count(xs, *rest), inputs)
-    return [_like(found, x) for found, x in zip(pull_back(grad)[0], inputs, strict=True)]
+    found = gradients_within_op(lambda *xs: [_by_count([*xs], *rest)], inputs, [grad])
+    return [_like(each, x) for each, x in zip(found, inputs, strict=True)]
 
 
 _SIGNATURE = (

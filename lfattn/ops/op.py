@@ -1,5 +1,7 @@
 """`lfattn::sliding_window` and its backward, registered with torch."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,11 +22,13 @@ from lfattn.core.schema import (
     differentiated_among,
 )
 from lfattn.ops import batching
+from lfattn.ops.onnx import exporters
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor]:
     call = Arguments(*args).call()
     check_call(call)
+    exporters.check_registered()
     out, lse = call.empty_result()
     return out, lse
 
@@ -80,62 +84,54 @@ backward_op = dispatch.define(
 )
 
 
+def _save(ctx: Any, args: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:
+    constants, positions, tensors = list(args), [], [*results]
+    for at, x in enumerate(args):
+        if x is not None and isinstance(x, Tensor):
+            constants[at] = None
+            positions.append(at)
+            tensors.append(x)
+    ctx.constants, ctx.positions = constants, positions
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    backward_op: Any, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Any, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    args, positions = ctx.constants[:], ctx.positions
+    for at, x in zip(positions, tensors, strict=True):
+        args[at] = x
+    wants_bias = BIAS in positions and ctx.needs_input_grad[BIAS]
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    given = [out, lse, grad_out] if grad_lse is None else [out, lse, grad_out, grad_lse]
+    found = dispatch.run_in_backward(
+        backward_op, (out, lse, grad_out, grad_lse, wants_bias, *args), given + tensors
+    )
+    grads = [None] * len(args)
+    for at, grad in zip(differentiated_among(positions, wants_bias), found, strict=True):
+        grads[at] = grad
+    return tuple(grads)
+
+
+def _refuse_second_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "lfattn::sliding_window has no second derivative. Detach its gradients, or use "
+        "attention written in plain PyTorch for this term."
+    )
+
+
 def register_rules(forward_op: Any, backward_op: Any) -> None:
     """Autograd, autocast and vmap, for a pair of ops with these signatures."""
-
-    class SlidingWindow(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-            out, lse = dispatch.run_below_autograd(forward_op, args)
-            constants, positions, tensors = list(args), [], [out, lse]
-            for at, x in enumerate(args):
-                if x is not None and isinstance(x, Tensor):
-                    constants[at] = None
-                    positions.append(at)
-                    tensors.append(x)
-            ctx.constants, ctx.positions = constants, positions
-            ctx.save_for_backward(*tensors)
-            ctx.set_materialize_grads(False)
-            return out, lse
-
-        @staticmethod
-        def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-            out, lse, *tensors = ctx.saved_tensors
-            args, positions = ctx.constants[:], ctx.positions
-            for at, x in zip(positions, tensors, strict=True):
-                args[at] = x
-            wants_bias = BIAS in positions and ctx.needs_input_grad[BIAS]
-            if grad_out is None:
-                grad_out = torch.zeros_like(out)
-            given = [out, lse, grad_out] if grad_lse is None else [out, lse, grad_out, grad_lse]
-            found = dispatch.run_in_backward(
-                backward_op, (out, lse, grad_out, grad_lse, wants_bias, *args), given + tensors
-            )
-            grads = [None] * len(args)
-            for at, grad in zip(differentiated_among(positions, wants_bias), found, strict=True):
-                grads[at] = grad
-            return tuple(grads)
-
-    class SlidingWindowBackward(torch.autograd.Function):
-        """Stands in the graph under `create_graph=True`, so that a second derivative raises."""
-
-        @staticmethod
-        def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-            return tuple(dispatch.run_below_autograd(backward_op, args))
-
-        @staticmethod
-        def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-            raise NotImplementedError(
-                "lfattn::sliding_window has no second derivative. Detach its gradients, or use "
-                "attention written in plain PyTorch for this term."
-            )
-
-    dispatch.register_autograd(forward_op, SlidingWindow)
-    dispatch.register_autograd(backward_op, SlidingWindowBackward)
+    differentiate = functools.partial(_differentiate, backward_op)
+    dispatch.register_transforms(forward_op, _save, differentiate, batching.forward)
+    dispatch.register_transforms(
+        backward_op, lambda *_: None, _refuse_second_derivative, batching.backward
+    )
     dispatch.register_autocast(forward_op, PROJECTIONS)
     dispatch.register_autocast(backward_op, ())
-    dispatch.register_vmap(forward_op, batching.forward)
-    dispatch.register_vmap(backward_op, batching.backward)
 
 
 register_rules(forward_op, backward_op)

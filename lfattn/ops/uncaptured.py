@@ -18,11 +18,7 @@ from lfattn.ops import op
 
 
 def _twin(name: str, signature: str, original: Any) -> Any:
-    def run(*args: Any) -> Any:
-        with dispatch.below_autograd():
-            return original(*args)
-
-    return dispatch.define(name, signature, run, run, torch.Tag.cudagraph_unsafe)
+    return dispatch.define(name, signature, original, original, torch.Tag.cudagraph_unsafe)
 
 
 forward_op = _twin("_uncaptured", f"({SIGNATURE}) -> (Tensor, Tensor)", op.forward_op)

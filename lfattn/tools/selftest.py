@@ -1,215 +1,53 @@
-"""One description of a call and one comparison with `dense`, for tests and for `lfattn check`."""
+"""A made-up call of the public function, compared with `dense`. For tests and `lfattn check`."""
 
-import dataclasses
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lfattn.backends import dense
+from lfattn.backends.common import samples
+from lfattn.backends.common.samples import (
+    LAYOUTS,
+    PROJECTIONS,
+    TOLERANCE,
+    Case,
+    errors,
+    errors_against_dense,
+)
 from lfattn.backends.selection import use_backend
-from lfattn.core.call import QKV, Call, ContentBias, Masks
-from lfattn.core.dropout import Dropout, draw_seed
-from lfattn.core.pattern import Pattern
+from lfattn.core.dropout import draw_seed
 from lfattn.ops.functional import sliding_window
 
-# The largest error allowed, as a share of the largest value in the float64 result (or of 1).
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
-LAYOUTS = ("heads", "tokens", "fused", "misaligned", "columns")
-PROJECTIONS = ("query", "key", "value", "global_query", "global_key", "global_value")
+__all__ = [
+    "LAYOUTS",
+    "PROJECTIONS",
+    "TOLERANCE",
+    "Case",
+    "Sample",
+    "compare",
+    "errors",
+    "errors_against_dense",
+]
 
 
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """Shares are each token's chance of being padding, global, or the start of a document."""
-
-    length: int
-    window: tuple[int, int]
-    batch: int = 2
-    key_heads: int = 2
-    group: int = 1
-    size: int = 16
-    value_size: int = 16
-    dtype: torch.dtype = torch.float32
-    dilation: tuple[int, ...] = (1,)
-    causal: bool = False
-    block: int = 1
-    padding_share: float | None = None
-    ragged: bool = False  # each example ends at a length of its own
-    global_share: float | None = None
-    document_share: float | None = None
-    global_qkv: bool = False
-    bias_reach: int | None = None
-    content_columns: int | None = None  # makes the bias a ContentBias
-    scale: float | None = None
-    softcap: float | None = None
-    dropout_p: float = 0.0
-    through_lse: bool = False
-    layouts: tuple[str, ...] = ("tokens", "heads", "fused")
-    mask_dtype: torch.dtype = torch.bool
-    seed: int = 0
-
-
-class Sample:
-    """A case's tensors. Padded positions hold NaN, in the inputs and in the output's gradient."""
-
-    def __init__(self, case: Case, device: torch.device | str = "cpu") -> None:
-        self.case, self.device = case, torch.device(device)
-        self._random = torch.Generator().manual_seed(case.seed)
-        real = self._real()
-        self._padded = (
-            torch.zeros(case.batch, case.length, dtype=torch.bool) if real is None else ~real
-        )
-        starts = self._flags(case.document_share)
-        # Ids come back, which must not join two documents.
-        ids = None if starts is None else (starts.cumsum(1) % 3).to(device)
-        flags = (real, self._flags(case.global_share))
-        real, is_global = (None if x is None else x.to(device, case.mask_dtype) for x in flags)
-        self.masks = Masks(real, is_global, ids)
-
-        heads = case.key_heads * case.group
-        shapes = [
-            (heads, case.size),
-            (case.key_heads, case.size),
-            (case.key_heads, case.value_size),
-        ]
-        self.leaves = {
-            name: self._heads(*shapes[at % 3], case.layouts[(at + at // 3) % len(case.layouts)])
-            for at, name in enumerate(PROJECTIONS[: 6 if case.global_qkv else 3])
-        }
-        self.buckets = None
-        if case.bias_reach is not None and case.content_columns is not None:
-            for name in ("bias_by_query", "bias_by_key"):
-                self.leaves[name] = self._heads(heads, case.content_columns, case.layouts[0])
-            shape = (2 * case.bias_reach + 1,)
-            self.buckets = torch.randint(case.content_columns, shape, generator=self._random).to(
-                device
-            )
-        elif case.bias_reach is not None:
-            self.leaves["bias"] = self._normal(heads, 2 * case.bias_reach + 1).to(
-                device, case.dtype
-            )
-        self.grad_out = self._heads(heads, case.value_size, case.layouts[-1])
-        self.grad_lse = self._heads(heads, 1, "tokens")[..., 0]
-
+class Sample(samples.Sample):
     def run(self, backend: str, backward_backend: str | None = None) -> dict[str, Tensor]:
         case, leaves = self.case, {k: x.detach().requires_grad_() for k, x in self.leaves.items()}
-        query, key, value, *global_qkv = (leaves[name] for name in PROJECTIONS if name in leaves)
+        call = self.call(leaves)
         options: dict[str, Any] = self.masks._asdict()
         for name in ("dilation", "causal", "block", "scale", "softcap", "dropout_p"):
             options[name] = getattr(case, name)
-        options.update(
-            global_qkv=global_qkv or None, bias=self._content(leaves) or leaves.get("bias")
-        )
+        options.update(global_qkv=call.global_qkv, bias=call.content or call.bias)
         torch.manual_seed(case.seed)
         with use_backend(backend):
-            out, lse = sliding_window(query, key, value, case.window, return_lse=True, **options)
+            out, lse = sliding_window(*call.qkv, case.window, return_lse=True, **options)
         with use_backend(backward_backend or backend):
             return self._with_gradients(out, lse, leaves)
 
-    def reference(self, returned: Tensor | None = None) -> dict[str, Tensor]:
-        """`dense` in float64, differentiated by autograd.
-
-        With `returned`, the gradients are those of an exact backward that is handed that output.
-        """
-        case = self.case
-        leaves = {k: x.detach().double().requires_grad_() for k, x in self.leaves.items()}
-        query, key, value, *global_qkv = (leaves[name] for name in PROJECTIONS if name in leaves)
-        torch.manual_seed(case.seed)
-        call = Call(
-            QKV(query, key, value),
-            Pattern(*case.window, case.dilation, case.causal, case.block),
-            self.masks,
-            QKV(*global_qkv) if global_qkv else None,
-            leaves.get("bias"),
-            case.scale,
-            case.softcap,
-            Dropout(case.dropout_p, draw_seed(self.device)) if case.dropout_p else None,
-            self._content(leaves),
-        )
-        out, lse = dense.attend(call)
-        # A backward uses `out` only in grad_out . out, which stands beside the gradient of lse.
-        shift = None if returned is None else (self.grad_out * (out.detach() - returned)).sum(3)
-        return self._with_gradients(out, lse, leaves, shift)
-
-    def _with_gradients(
-        self, out: Tensor, lse: Tensor, leaves: dict[str, Tensor], grad_lse: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        if self.case.through_lse:
-            grad_lse = self.grad_lse.to(lse.dtype) + (0 if grad_lse is None else grad_lse)
-        outputs, upstream = [out], [self.grad_out.to(out.dtype)]
-        if grad_lse is not None:
-            outputs, upstream = [out, lse], [*upstream, grad_lse]
-        grads = torch.autograd.grad(outputs, list(leaves.values()), upstream)
-        named = {f"{name}'s gradient": grad for name, grad in zip(leaves, grads, strict=True)}
-        return {"out": out.detach(), "lse": lse.detach(), **named}
-
-    def _content(self, leaves: dict[str, Tensor]) -> ContentBias | None:
-        if self.buckets is None:
-            return None
-        return ContentBias(leaves["bias_by_query"], leaves["bias_by_key"], self.buckets)
-
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random)
-
-    def _flags(self, share: float | None) -> Tensor | None:
-        if share is None:
-            return None
-        return torch.rand(self.case.batch, self.case.length, generator=self._random) < share
-
-    def _real(self) -> Tensor | None:
-        case, padding = self.case, self._flags(self.case.padding_share)
-        if not case.ragged:
-            return None if padding is None else ~padding
-        lengths = torch.randint(case.length + 1, (case.batch, 1), generator=self._random)
-        real = torch.arange(case.length) < lengths
-        return real if padding is None else real & ~padding
-
-    def _heads(self, heads: int, size: int, layout: str) -> Tensor:
-        batch, length = self._padded.shape
-        values = self._normal(batch, heads, length, size)
-        values.masked_fill_(self._padded[:, None, :, None], math.nan)
-
-        def blank(*shape: int) -> Tensor:
-            return torch.full(shape, math.nan, dtype=self.case.dtype, device=self.device)
-
-        view = {
-            "heads": lambda: blank(batch, heads, length, size),
-            "tokens": lambda: blank(batch, length, heads, size).transpose(1, 2),
-            "fused": lambda: blank(batch, length, 3, heads, size)[:, :, 1].transpose(1, 2),
-            "misaligned": lambda: blank(batch, heads, length, size + 3)[..., 1 : size + 1],
-            "columns": lambda: blank(batch, heads, size, length).mT,
-        }[layout]()
-        return view.copy_(values)
-
-
-def errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
-    """Each tensor's largest error, in the units of `TOLERANCE`. A stray NaN counts as infinite."""
-    worst = {}
-    batch, _, length = expected["lse"].shape
-    for name, truth in expected.items():
-        if found[name].shape != truth.shape:
-            worst[name] = math.inf
-        elif truth.numel() > 0:
-            error = (found[name].double() - truth).abs().where(found[name] != truth, 0)
-            # A bias's gradient sums over all rows. Its terms cancel; their rounding errors don't.
-            # Those are float32's at most, and vanish beside the last rounding to half precision.
-            sums_rows = name == "bias's gradient" and found[name].dtype.itemsize > 2
-            unit = math.sqrt(max(batch * length, 1)) if sums_rows else 1
-            largest = truth.nan_to_num(neginf=0).abs().max().clamp(min=unit)
-            worst[name] = float((error.max() / largest).nan_to_num(math.inf, math.inf))
-    return worst
-
-
-def errors_against_dense(sample: Sample, found: dict[str, Tensor]) -> dict[str, float]:
-    worst = errors(found, sample.reference())
-    dtype = sample.case.dtype
-    if dtype.itemsize == 2 and max(worst.values(), default=0) > TOLERANCE[dtype]:
-        # Where a gradient's terms cancel, the output's own rounding can outweigh what is left.
-        given = errors(found, sample.reference(returned=found["out"]))
-        worst = {name: min(error, given[name]) for name, error in worst.items()}
-    return worst
+    def dropout_seed(self) -> Tensor:
+        """The one that `sliding_window` draws in `run`."""
+        torch.manual_seed(self.case.seed)
+        return draw_seed(self.device)
 
 
 def compare(sample: Sample, found: dict[str, Tensor]) -> None:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lfattn.core import dropout
-from lfattn.kernels.tvm import cache, toolchain
+from lfattn.core.first_use import shielded
+from lfattn.kernels import cache
+from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu.interface import RegisterTile, Variant
 
 Kernel = Callable[..., int]
@@ -55,14 +57,17 @@ def has_bfloat16_dot() -> bool:
 
 def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = None) -> Kernel:
     key = (name, dtype, content_dtype, host())
+
+    def load() -> None:
+        if key not in _loaded:  # another thread may have come first
+            tile = PROCESSORS[host()].register_tile
+            content = None if content_dtype is None else _name(content_dtype)
+            dot = name in ("forward", "backward") and dtype == torch.bfloat16
+            dot = dot and host() == "avx512" and has_bfloat16_dot()
+            _loaded[key] = _load(Variant(name, _name(dtype), tile, content, dot), host())
+
     if key not in _loaded:
-        with toolchain.LOCK:
-            if key not in _loaded:
-                tile = PROCESSORS[host()].register_tile
-                content = None if content_dtype is None else _name(content_dtype)
-                dot = name in ("forward", "backward") and dtype == torch.bfloat16
-                dot = dot and host() == "avx512" and has_bfloat16_dot()
-                _loaded[key] = _load(Variant(name, _name(dtype), tile, content, dot), host())
+        shielded(load)
     return _loaded[key]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lfattn.core.errors import BackendError
-from lfattn.kernels.tvm import cache
+from lfattn.kernels import cache
 
 Start = Callable[[int, int, int], None]  # blocks, threads, and the address of the parameter list
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lfattn.core.band import Product, tile_count
+from lfattn.core.first_use import shielded
 from lfattn.core.layout import readable
-from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cuda import driver, sources
 from lfattn.kernels.tvm.cuda.interface import THREADS, TILE, Variant
 
@@ -46,10 +46,12 @@ loaded: dict[tuple[Variant, torch.device], Kernel] = {}
 
 
 def kernel(variant: Variant, device: torch.device) -> Kernel:
+    def load() -> None:
+        if (variant, device) not in loaded:  # another thread may have come first
+            loaded[variant, device] = Kernel(sources.source(variant), device)
+
     if (variant, device) not in loaded:
-        with toolchain.LOCK:
-            if (variant, device) not in loaded:
-                loaded[variant, device] = Kernel(sources.source(variant), device)
+        shielded(load)
     return loaded[variant, device]
 
 

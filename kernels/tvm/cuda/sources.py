@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from lfattn.core.errors import BackendError
-from lfattn.kernels.tvm import cache, toolchain
+from lfattn.kernels import cache
+from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cuda.interface import Variant
 
 

@@ -48,10 +48,7 @@ def longt5(
     bias = inputs.get("position_bias")
     if bias is None:
         reach = module.relative_attention_max_distance
-        offset = torch.arange(-reach, reach + 1, device=module.o.weight.device)
-        bucket = module._relative_position_bucket(
-            offset, True, module.relative_attention_num_buckets, reach
-        )
-        bias = module.relative_attention_bias(bucket).T
+        # A block's first query has one block of keys before it, and two from itself on.
+        bias = module.compute_bias(reach)[0, 0, :, 0, : 2 * reach + 1]
     out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
     return out, bias, weights

@@ -42,15 +42,13 @@ def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTr
     """
     settings = vars(config)
     settings.pop(KEY, None)
-    for name in GUARDED:
-        if is_guard(settings.get(name)):
+    for name, x in list(settings.items()):
+        if name in GUARDED and is_guard(x):
             del settings[name]
-        chosen = settings.get(f"_{name}_internal")
-        if is_guard(chosen) or chosen == IMPLEMENTATION:
-            settings[f"_{name}_internal"] = implementation
-    for inner in settings.values():
-        if isinstance(inner, PreTrainedConfig):
-            detach(inner, implementation)
+        elif any(kind in name for kind in GUARDED) and (is_guard(x) or x == IMPLEMENTATION):
+            settings[name] = implementation  # where the config keeps what it was built with
+        elif isinstance(x, PreTrainedConfig):
+            detach(x, implementation)
     return config
 
 

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from torch import nn
 
-_HOOK = "_hf_hook"
+from lfattn.hf.runtime.subclass import device_hooks, unhook
+
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
@@ -15,7 +16,7 @@ _Module = TypeVar("_Module", bound=nn.Module)
 def loaded(module: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in module.modules():
-            if _HOOK in vars(part):
+            if device_hooks(part):
                 from accelerate.utils import align_module_device
 
                 stack.enter_context(align_module_device(part))
@@ -24,23 +25,20 @@ def loaded(module: nn.Module) -> Iterator[None]:
 
 def keep_resident(module: nn.Module) -> None:
     """Its weights were replaced, so the hook must not fetch the old ones."""
-    hook = vars(module).get(_HOOK)
-    for each in getattr(hook, "hooks", [hook]):
-        if getattr(each, "offload", False):
-            each.offload = False
+    for hook in device_hooks(module).values():
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False):
+                each.offload = False
 
 
 def resident_copy(module: _Module) -> _Module:
     with loaded(module):
         twin = copy.deepcopy(module, hooks_in(module))
     for part in twin.modules():
-        if _HOOK in vars(part):
-            for name in (_HOOK, "forward", "_old_forward"):
-                delattr(part, name)
+        unhook(part)
     return twin
 
 
 def hooks_in(module: nn.Module) -> dict[int, object]:
     """A memo for `deepcopy`: a hook refers to all the offloaded weights."""
-    hooks = (vars(part).get(_HOOK) for part in module.modules())
-    return {id(hook): hook for hook in hooks if hook is not None}
+    return {id(x): x for part in module.modules() for x in device_hooks(part).values()}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lfattn.core.nested import tensors_in
 from lfattn.hf.patching import offload
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.projections import SUFFIX, has_global
-from lfattn.hf.runtime.scope import tensors_in
 from lfattn.hf.runtime.settings import Settings
 
 _LENGTH = 24

@@ -49,8 +49,8 @@ def patched_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Targ
             f"This {type(module).__name__} was patched as part of another model, or has gained "
             "other attention since. Call lfattn.patch on the whole model again."
         )
-    for name, child in module._modules.items() if encoders else ():
-        if child is not None:
+    for name, child in module.named_modules(remove_duplicate=False) if encoders else ():
+        if name and "." not in name:  # `named_children` would name a shared one only once
             yield from patched_parts(child, f"{path}.{name}".lstrip("."))
 
 
@@ -67,8 +67,12 @@ def holders_of(module: nn.Module) -> list[nn.Module]:
     # The search is slow, and a module that no dictionary refers to is no module's child.
     if not any(isinstance(x, dict) for x in gc.get_referrers(module)):
         return []
-    modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
-    return [x for x in modules if any(y is module for y in vars(x).get("_modules", {}).values())]
+    holders = []
+    for x in gc.get_objects():
+        if issubclass(type(x), nn.Module):
+            with contextlib.suppress(AttributeError):  # of one that is still being built
+                holders += [x for child in nn.Module.children(x) if child is module]
+    return holders
 
 
 def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:

@@ -1,11 +1,13 @@
 """Grows and shrinks what limits an encoder's length: position tables, and buffers beside them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from lfattn.core.dependencies import changed
+from lfattn.core.torch_private import WRAPPED
 from lfattn.hf.patching import offload
 from lfattn.hf.runtime.family import Family
 
@@ -16,9 +18,7 @@ _TABLES = (
     "box_position_embeddings",
 )
 _BUFFERS = ("position_ids", "token_type_ids")
-# The names under which torch and PEFT hold a module that they wrap.
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_ADAPTED = {"original_module", "base_layer"}
+_ADAPTED = {"original_module", "base_layer"}  # the names under which PEFT holds what it wraps
 _MOST_RESERVED = 4  # rows beyond the config's length, as BART has two
 _ROWS_AT_ONCE = 256  # of a sinusoid, which is worked out in float64
 
@@ -44,8 +44,8 @@ class Tables:
         self.buffers = [
             (module, name)
             for module in modules
-            for name in _BUFFERS
-            if name in module._buffers and getattr(module, name).shape[-1] == self.size
+            for name, x in module.named_buffers(recurse=False, remove_duplicate=False)
+            if name in _BUFFERS and x.shape[-1] == self.size
         ]
 
         own = found[0][0] if found and found[0] else None
@@ -89,16 +89,27 @@ class Tables:
         return install
 
 
-def unwrapped(name: str, wrappers: Sequence[str] | set[str] = _WRAPPED) -> str:
+def unwrapped(name: str, wrappers: Collection[str] = WRAPPED) -> str:
     """A module's or a weight's name, as it would be without torch's wrappers."""
     return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def check_wrappers(model: nn.Module) -> None:
+    """Behind one that `unwrapped` doesn't know, a table or a saved weight would be missed."""
+    for module in model.modules():
+        home = type(module).__module__
+        if home.startswith(("torch._", "torch.distributed.")):
+            for name, _ in module.named_children():
+                if name.startswith("_") and name not in WRAPPED:
+                    raise changed("torch", f"lfattn doesn't know this {type(module).__name__}")
 
 
 def _tables_in(part: nn.Module, size: int) -> Iterator[nn.Embedding]:
     """Those that the config's length sizes. A user's own may go by the same name."""
     for name, module in part.named_modules():
-        is_named = unwrapped(name, _WRAPPED | _ADAPTED).rpartition(".")[2] in _TABLES
-        if is_named and ("weight" in module._parameters or isinstance(module, nn.Embedding)):
+        is_named = unwrapped(name, WRAPPED | _ADAPTED).rpartition(".")[2] in _TABLES
+        own = dict(module.named_parameters(recurse=False)) if is_named else {}
+        if is_named and ("weight" in own or isinstance(module, nn.Embedding)):
             spare = _row_count(module) - size
             if 0 <= spare <= _MOST_RESERVED or hasattr(module, "get_embedding"):
                 yield module

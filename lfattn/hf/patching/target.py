@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching import layers
-from lfattn.hf.patching.tables import Tables, unwrapped
+from lfattn.hf.patching.tables import Tables, check_wrappers, unwrapped
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.attention import head_count
 from lfattn.hf.runtime.config_view import viewed
@@ -28,6 +28,7 @@ class DecoderError(UnsupportedModelError):
 class Target:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        check_wrappers(model)
         side, decoder = sides(model)
         self.type = _type_of(model, side)
         self.row = self.type if self.type in FAMILIES else None

@@ -9,12 +9,14 @@ from transformers.masking_utils import bidirectional_mask_function
 
 from lfattn.core.call import QKV, Call, ContentBias, Masks
 from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.dependencies import changed
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime import fast_paths
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.state import layers_of
+from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops import weights
 from lfattn.ops.functional import compute
 from lfattn.ops.global_rows import Linears
@@ -34,11 +36,13 @@ def attend(
     position_bias: Tensor | ContentBias | None = None,
     s_aux: Tensor | None = None,
     lfattn_global_qkv: QKV | Linears | None = None,
-    lfattn_run: int = 0,
-    **_: object,
+    lfattn_run: int | None = None,
+    **others: object,
 ) -> tuple[Tensor, Weights]:
     """(B, H, N, D) in, (B, N, H, D) out. `s_aux` holds each head's sink."""
-    call, layer = current_call(), layers_of(module).get(lfattn_run)
+    call, layer = current_call(), layers_of(module).get(lfattn_run or 0)
+    call.note_attention()
+    _check_keywords(module, call, lfattn_global_qkv, lfattn_run, others)
     if layer is None:
         raise ValueError(
             f"This {type(module).__name__} was added after the model was patched, so it has no "
@@ -95,6 +99,22 @@ def attend(
         kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
         out, square = out * kept, None if square is None else square * kept
     return out.transpose(1, 2), square
+
+
+def _check_keywords(
+    module: nn.Module, call: EncoderCall, global_qkv: object, run: int | None, others: Inputs
+) -> None:
+    """transformers must pass our keywords on, and bring none of its own that we would ignore."""
+    state = call.state
+    lost = run is None and state.family.schedule is not None
+    if global_qkv is None and state.added_projections:
+        lost = any(name.endswith("_global") for name, _ in module.named_children())
+    if lost:
+        raise changed("transformers", f"A {type(module).__name__} didn't get lfattn's keywords")
+    for name, x in others.items() if state.row and not call.is_foreign else ():
+        is_term = x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
+        if is_term and name not in call.inputs and module.__module__.startswith("transformers."):
+            raise changed("transformers", f"lfattn doesn't know attention's argument {name}")
 
 
 def _on(device: torch.device, masks: Masks) -> Masks:

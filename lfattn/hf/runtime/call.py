@@ -29,16 +29,38 @@ class EncoderCall(Scope):
         self.known_layout: masks.Layout | None = None
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`
         self.unpadded: Unpadded | None = None
-        self.wants_weights = False
+        self.wants_weights = self.was_reached = False
+        self.may_wait = False  # once, for a GPU, as the stock model would
         # For a rank that holds a slice of the sequence, in place of the op.
         self.across_ranks: Callable[[Call], tuple[Tensor, Tensor]] | None = None
 
     def read_layout(self, tokens: Tensor) -> masks.Layout:
         """An encoder of audio or images doesn't show its length until it reaches attention."""
-        layout = masks.read(self.inputs, tokens, self.state.settings, self.splits)
+        layout = masks.read(self.inputs, tokens, self.state.settings, self.splits, self.may_wait)
         if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing
-            self.known_layout = layout
+            self.known_layout, self.may_wait = layout, False
         return layout
+
+    def note_attention(self) -> None:
+        if torch.compiler.is_compiling():
+            _was_traced(self.state.row, True)
+        else:
+            self.was_reached = True
+
+    def reached_attention(self) -> bool:
+        """Compiled code leaves no mark on a call, so there it is enough that it ever did."""
+        return self.was_reached or _was_traced(self.state.row, False)
+
+
+_traced: set[str | None] = set()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _was_traced(row: str | None, now: bool) -> bool:
+    """Runs while Dynamo traces, and leaves nothing in the graph."""
+    if now:
+        _traced.add(row)
+    return row in _traced
 
 
 CALLS = Slot()

@@ -4,14 +4,14 @@ Only the encoder's modules hold views, so a decoder with the same config keeps i
 """
 
 import copy
+import inspect
 
 from transformers import PreTrainedConfig
 
 from lfattn.hf.runtime.subclass import is_extended, lookalike, once_each
+from lfattn.hf.runtime.transformers_private import CHOICE, set_implementation, stock_implementation
 
 IMPLEMENTATION = "lfattn"
-_CHOICE = "_attn_implementation_internal"
-_WEIGHTS = "_output_attentions"
 
 
 def view_of(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -27,26 +27,28 @@ def viewed(config: PreTrainedConfig) -> PreTrainedConfig:
     return behind
 
 
-def stock_implementation(config: object) -> str:
-    return vars(config).get(_CHOICE) or ""
-
-
 @once_each
 def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
     def choose(self: PreTrainedConfig, implementation: str | None) -> None:
         if implementation != IMPLEMENTATION:
-            vars(self)[_CHOICE] = implementation
+            setattr(viewed(self), CHOICE, implementation)
 
     def copy_of(self: PreTrainedConfig) -> PreTrainedConfig:
         """Models copy their config to change it for one layer, so this must share nothing."""
         twin = copy.copy(viewed(self))
-        setattr(twin, _CHOICE, IMPLEMENTATION)
+        set_implementation(twin, IMPLEMENTATION)
         return twin
 
     def validate(self: PreTrainedConfig) -> None:
         twin = copy.copy(viewed(self))
-        vars(twin)[_WEIGHTS] = False
+        twin.output_attentions = False
         twin.validate()
+
+    def ask_for_weights(self: PreTrainedConfig, asked: bool) -> None:
+        config, chosen = viewed(self), stock_implementation(self)
+        set_implementation(config, "eager")
+        config.output_attentions = asked
+        set_implementation(config, chosen or None)
 
     members = {
         "__slots__": ("_lfattn_viewed",),
@@ -54,12 +56,11 @@ def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
         "__reduce_ex__": lambda self, protocol: (view_of, (self._lfattn_viewed,)),
         "__copy__": copy_of,
         "__eq__": lambda self, other: self._lfattn_viewed == viewed(other),
-        _CHOICE: property(lambda self: IMPLEMENTATION, choose),
+        CHOICE: property(lambda self: IMPLEMENTATION, choose),
         # Stock's setter and validator want eager attention, but ours gives its weights too.
         "validate": validate,
-        "output_attentions": property(
-            lambda self: vars(self).get(_WEIGHTS, False),
-            lambda self, asked: vars(self).update({_WEIGHTS: asked}),
+        "output_attentions": inspect.getattr_static(stock, "output_attentions").setter(
+            ask_for_weights
         ),
     }
     return lookalike(stock, members)

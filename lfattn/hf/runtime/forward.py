@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from lfattn.core.dependencies import changed
 from lfattn.hf.runtime import input_checks, masks, positions, subclass, unpadding
 from lfattn.hf.runtime.call import CALLS, EncoderCall
-from lfattn.hf.runtime.config_view import stock_implementation
 from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
 from lfattn.hf.runtime.scope import Scope, Slot
-from lfattn.hf.runtime.state import STATE, State
+from lfattn.hf.runtime.state import STATE, State, layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.hf.runtime.transformers_private import stock_implementation
 
 KEYWORDS = ("global_attention_mask", "seq_idx")
 _FOR_ENCODER = (*KEYWORDS, "cu_seq_lens_q")
@@ -67,16 +68,19 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
         passed["attention_mask"] = mask.long()  # some stock models do arithmetic on it
     if family.read_masks is not None:
         family.read_masks(encoder, inputs)
-    splits = not is_foreign and (family.splits or _had_flash_attention(encoder))
+    implementation = stock_implementation(getattr(encoder, "config", None))
+    # With flash attention, transformers splits by `position_ids` in every family.
+    splits = not is_foreign and (family.splits or "flash" in implementation)
     call = EncoderCall(state, inputs, splits, is_foreign)
+    call.may_wait = implementation not in ("", "eager")
     call.wants_weights = input_checks.wants_weights(encoder, inputs)
 
     tokens = tokens_of(inputs)
     if family.text and tokens is not None:  # without, the stock model says what is missing
         input_checks.check_batched(tokens)
-        call.known_layout = layout = masks.read(inputs, tokens, state.settings, splits)
+        call.known_layout = layout = call.read_layout(tokens)
         given = inputs.get("position_ids") if "position_ids" in names else None
-        input_checks.warn_of_packing(inputs, layout.masks, state.first_position)
+        input_checks.warn_of_packing(inputs, layout.masks, state)
         placed = positions.place(inputs, given, layout, state, is_foreign)
         can_place = "position_ids" in names or family.table is not None
         # Positions of our own making lie within the input's length, unless it is packed.
@@ -97,7 +101,18 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
 
 def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> object:
     own = None if call.is_foreign or tokens_of(passed) is None else call.state.family.run
-    return CALLS.run(call, lambda: stock.run(passed) if own is None else own(encoder, passed))
+    result = CALLS.run(call, lambda: stock.run(passed) if own is None else own(encoder, passed))
+    if not call.reached_attention() and not call.is_foreign and _always_attends(encoder):
+        raise changed("transformers", "This patched model ran without calling lfattn's attention")
+    return result
+
+
+def _always_attends(encoder: nn.Module) -> bool:
+    """Not if it has lost all its layers, or drops them at random."""
+    drops = [
+        x for name, x in vars(getattr(encoder, "config", encoder)).items() if "layerdrop" in name
+    ]
+    return any(map(layers_of, encoder.modules())) and not (encoder.training and any(drops))
 
 
 def tokens_of(inputs: Inputs) -> Tensor | None:
@@ -111,11 +126,6 @@ def _take_from_head(inputs: Inputs) -> None:
         missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}
         inputs.update(missing)
         head.runs, head.deliveries = head.runs + 1, head.deliveries + len(missing)
-
-
-def _had_flash_attention(encoder: nn.Module) -> bool:
-    """With that, transformers splits by `position_ids` in every family."""
-    return hasattr(encoder, "config") and "flash" in stock_implementation(encoder.config)
 
 
 def _checked(

@@ -1,14 +1,29 @@
-"""Checks on a model's inputs. Compiled code can't branch on their values, but an op can."""
+"""Checks on a model's inputs. Compiled code can't branch on their values, but an op can.
+
+The host waits for a GPU no more often than under the stock model. Other checks run on the GPU.
+"""
 
 import warnings
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from lfattn.backends.common import capture
+from lfattn.core import torch_private
 from lfattn.core.call import Masks
-from lfattn.core.dispatch import is_transformed
+from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.onnx import exporters
+
+_ONES_AND_ZEROS = "Pass 1 for real tokens and 0 for padding: `mask == 0` for an additive mask."
+_LARGER_TABLE = "Patch the model with a larger max_length, or shorten the document."
+_packing_seen: set[object] = set()
+
+
+def is_jit_tracing() -> bool:
+    """torch is retiring `torch.jit`."""
+    return hasattr(getattr(torch, "jit", None), "is_tracing") and torch.jit.is_tracing()
 
 
 def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
@@ -45,7 +60,7 @@ def refuse_options(inputs: Inputs, causal: bool) -> None:
 
 def refuse_old_exporter() -> None:
     """Early, since it would first trip over the keywords that a patch adds to `forward`."""
-    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+    if is_jit_tracing() and torch.onnx.is_in_onnx_export():
         exporters.refuse_old_exporter()
 
 
@@ -83,14 +98,18 @@ def per_token(name: str, x: object, tokens: Tensor) -> Tensor | None:
     return x.to(tokens.device)
 
 
-def warn_of_packing(inputs: Inputs, masks: Masks, first_position: int) -> None:
+def warn_of_packing(inputs: Inputs, masks: Masks, state: State) -> None:
     """`position_ids` alone mean what they mean to stock, which may not be what a collator meant."""
     positions = inputs.get("position_ids")
     if positions is None or inputs.get("attention_mask") is not None or not can_read(positions):
         return
     if inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None:
         return
-    if (masks.segment_ids is None or first_position > 0) and (positions[..., 1:] == 0).any():
+    if on_gpu(positions):  # a collator makes all its batches alike, so one wait is enough
+        if state.row in _packing_seen:
+            return
+        _packing_seen.add(state.row)
+    if (masks.segment_ids is None or state.first_position > 0) and (positions[..., 1:] == 0).any():
         problem = "keep packed documents apart by them"
         problem = problem if masks.segment_ids is None else "count positions from 0"
         warnings.warn(
@@ -100,65 +119,81 @@ def warn_of_packing(inputs: Inputs, masks: Masks, first_position: int) -> None:
         )
 
 
-def checked_mask(mask: Tensor) -> Tensor:
-    """`mask` as bool. Integers go unchecked when compiled, to spare a GPU the wait."""
-    if mask.dtype != torch.bool and can_read(mask):
-        _check_mask(mask)
+def real_tokens(mask: Tensor, may_wait: bool) -> Tensor | None:
+    """`mask` as bool, or None if that is known to be all true: kernels are faster without."""
+    is_bool, is_readable = mask.dtype == torch.bool, can_read(mask)
+    if is_readable and (may_wait or not on_gpu(mask)):
+        facts = mask.all()[None] if is_bool else torch.stack([_is_sound(mask), (mask != 0).all()])
+        *is_sound, is_full = facts.tolist()
+        if not all(is_sound):
+            _refuse_mask(mask)
+        return None if is_full else mask != 0
+    if is_readable and not is_bool:
+        _check(mask, 0)
     elif mask.is_floating_point() and not torch.onnx.is_in_onnx_export():
-        mask = _compiled_check(mask, 0)
+        mask = _compiled_check(mask, 0)  # and any nonzero integer counts as real
     return mask != 0
 
 
 def checked_positions(positions: Tensor, rows: int) -> Tensor:
     if can_read(positions):
-        _check_positions(positions, rows)
+        _check(positions, rows)
     elif positions.is_cpu and not torch.onnx.is_in_onnx_export():
         # Inductor's own bounds check would abort the process.
         positions = _compiled_check(positions, rows)
     return positions
 
 
+def on_gpu(x: Tensor) -> bool:
+    return x.device.type in capture.DEVICES
+
+
 def can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or is_jit_tracing():
         return False
-    if type(x) is not Tensor or is_transformed(x):
+    # `vmap` may have batched a tensor that torch.func has wrapped.
+    if type(x) is not Tensor or torch.func.debug_unwrap(x, recurse=False) is not x:
         return False
-    return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (x.is_meta or (on_gpu(x) and torch.cuda.is_current_stream_capturing()))
 
 
-@torch.library.custom_op(
-    "lfattn::_check_input", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+@torch.library.custom_op("lfattn::_check_input", mutates_args=())
 def _compiled_check(x: Tensor, rows: int) -> Tensor:
-    """Positions in a table of `rows`, or with 0 an attention mask."""
-    if rows:
-        _check_positions(x, rows)
-    else:
-        _check_mask(x)
+    _check(x, rows)
     return x.clone()
 
 
 _compiled_check.register_fake(lambda x, rows: x.clone())
 
 
-def _check_mask(mask: Tensor) -> None:
+def _check(x: Tensor, rows: int) -> None:
+    """Positions in a table of `rows`, or with 0 an attention mask."""
+    is_sound = ((x >= 0) & (x < rows)).all() if rows else _is_sound(x)
+    if on_gpu(x):
+        fix = f"position_ids. {_LARGER_TABLE}" if rows else f"attention_mask. {_ONES_AND_ZEROS}"
+        torch_private.device_assert(is_sound, f"lfattn: bad {fix}")
+    elif not is_sound and rows:
+        raise ValueError(
+            f"position_ids holds {int(x[(x < 0) | (x >= rows)].max())}, but the position table "
+            f"goes from 0 to {rows - 1}. {_LARGER_TABLE}"
+        )
+    elif not is_sound:
+        _refuse_mask(x)
+
+
+def _is_sound(mask: Tensor) -> Tensor:
+    is_binary = (mask == (mask != 0)).all()
+    return is_binary & mask.any() if mask.is_floating_point() and mask.numel() else is_binary
+
+
+def _refuse_mask(mask: Tensor) -> NoReturn:
     odd = mask[(mask != 0) & (mask != 1)]
-    fix = "Pass 1 for real tokens and 0 for padding: `mask == 0` for an additive mask."
     if len(odd) > 0 and odd.min() > 1:
         raise ValueError(
             f"attention_mask holds {odd.max().item()}, and values above 1 are ambiguous. Mark "
             "global tokens with global_attention_mask=, and number packed documents with seq_idx=."
         )
-    if len(odd) > 0:
-        raise ValueError(f"attention_mask holds {odd.min().item()}. {fix}")
-    if mask.is_floating_point() and mask.numel() > 0 and not mask.any():
-        raise ValueError(f"attention_mask is all 0.0, which would mean only padding. {fix}")
-
-
-def _check_positions(positions: Tensor, rows: int) -> None:
-    outside = positions[(positions < 0) | (positions >= rows)]
-    if len(outside) > 0:
-        raise ValueError(
-            f"position_ids holds {int(outside.max())}, but the position table goes from 0 to "
-            f"{rows - 1}. Patch the model with a larger max_length, or shorten the document."
-        )
+    problem = (
+        f"holds {odd.min().item()}" if len(odd) else "is all 0.0, which would mean only padding"
+    )
+    raise ValueError(f"attention_mask {problem}. {_ONES_AND_ZEROS}")

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lfattn.core.call import Masks
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
-from lfattn.hf.runtime.input_checks import can_read, checked_mask, per_token
+from lfattn.hf.runtime.input_checks import is_jit_tracing, per_token, real_tokens
 from lfattn.hf.runtime.settings import GlobalTokens, Settings
 from lfattn.hf.runtime.subclass import Inputs
 
@@ -24,13 +24,13 @@ class Layout(NamedTuple):
     most_globals: int | None = None  # in an example, where that is known without reading a mask
 
 
-def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> Layout:
+def read(
+    inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool, may_wait: bool
+) -> Layout:
     """`tokens` is any tensor of shape (B, N, ...). `splits` is as in `Family`."""
     real = per_token("attention_mask", inputs.get("attention_mask"), tokens)
-    real = None if real is None else checked_mask(real)
     segments = _segments(inputs, tokens, splits and real is None)
-    if real is not None and can_read(real) and real.all():
-        real = None  # kernels are faster without
+    real = None if real is None else real_tokens(real, may_wait)
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
     full_length = settings.full_length if given is None else None
     # A length that is dynamic takes the general way below, so that one graph serves all.
@@ -50,7 +50,7 @@ def read(inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool) -> La
 
 
 def is_known(fact: bool) -> bool:
-    return not torch.jit.is_tracing() and statically_known_true(fact)
+    return not is_jit_tracing() and statically_known_true(fact)
 
 
 def is_packed_by_name(inputs: Inputs) -> bool:

@@ -2,8 +2,8 @@
 
 import sys
 
+import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules import module as every_module
 from torch.utils.module_tracker import ModuleTracker
 
@@ -13,7 +13,6 @@ from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
 
 SUFFIX = "_global"
-_HOOKS = ("forward_pre", "forward", "backward_pre", "backward")
 _NAMES = (
     ("query", "key", "value"),
     ("q_proj", "k_proj", "v_proj"),
@@ -71,17 +70,34 @@ def for_global_rows(module: nn.Module, hidden: Tensor) -> QKV | Linears:
     return QKV(*project(module, hidden, SUFFIX)) if is_grouped else Linears(hidden, weights, biases)
 
 
+def _hook_tables() -> list[str]:
+    """The private attributes in which a module keeps its hooks, found by registering some."""
+    module = nn.Module()
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(module, f"register_{kind}_hook")(print)
+    return [name for name, x in vars(module).items() if isinstance(x, dict) and print in x.values()]
+
+
+_OWN_HOOKS = _hook_tables()
+_SHARED_HOOKS = [
+    name
+    for name, x in vars(every_module).items()
+    if isinstance(x, dict) and not name.startswith("__") and "registration" not in name
+]
+
+
 def _is_plain(linear: nn.Module) -> bool:
     """Not adapted, quantised, sharded, offloaded or hooked."""
     if type(linear) is not nn.Linear or "forward" in vars(linear):
         return False
-    own = [len(getattr(linear, f"_{kind}_hooks")) for kind in _HOOKS]
-    shared = [x for kind in _HOOKS for x in getattr(every_module, f"_global_{kind}_hooks").values()]
+    own = [len(getattr(linear, name)) for name in _OWN_HOOKS]
+    shared = [x for name in _SHARED_HOOKS for x in getattr(every_module, name).values()]
     # The FLOP counter's hooks only note which module is running.
-    watch = [isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in shared]
-    return (
-        sum(own) == 0 and all(watch) and type(linear.weight) in (nn.Parameter, Tensor, FakeTensor)
-    )
+    watch = [isinstance(getattr(x, "__self__", None), ModuleTracker) for x in shared if callable(x)]
+    # Export puts stand-ins for plain weights, and keeps the class of those that hold others.
+    stands_in = torch.compiler.is_exporting() and not hasattr(linear.weight, "__tensor_flatten__")
+    is_dense = type(linear.weight) in (nn.Parameter, Tensor) or stands_in
+    return sum(own) == 0 and all(watch) and is_dense
 
 
 def around_attention(module: nn.Module, inputs: Inputs, stock: Stock) -> object:

@@ -2,7 +2,6 @@
 
 The stock code in between sees the caller's own arguments. Activation checkpointing replays part of
 that code during the backward, so a scope opens again around each autograd node that was made in it.
-The private API that this needs is touched here only.
 """
 
 import functools
@@ -10,9 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import Node
-from torch.utils._pytree import tree_leaves
+from torch.autograd.graph import Node, disable_saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from lfattn.core import torch_private
+from lfattn.core.dependencies import changed, relying_on
+from lfattn.core.first_use import shielded
+from lfattn.core.nested import tensors_in
 
 
 class Scope:
@@ -48,31 +51,31 @@ class Slot(threading.local):
     def read(self) -> Scope | None:
         scope = self.peek()
         if scope is not None and not torch.compiler.is_compiling():
-            hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-            scope.unseen_readers -= torch.is_grad_enabled() and hooks is None
+            scope.unseen_readers -= torch.is_grad_enabled() and not _has_saving_hooks()
         return scope
 
     def run(self, scope: Scope, function: Callable[[], object]) -> object:
         records = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        first = torch.autograd._get_sequence_nr() if records else 0
+        first = torch_private.next_node_number() if records else 0
         outer, self.scope = self.scope, scope
         try:
             result = function()
         finally:
             self.scope = outer
         if records and scope.unseen_readers != 0:
-            scope.is_open = False
-            self._reopen_around(scope, _nodes_behind(result, first))
+            _check_replays()
+            self.reopen_around(scope, _nodes_behind(result, first))
         return result
 
-    def _reopen_around(self, scope: Scope, nodes: Iterator[Node]) -> None:
+    def reopen_around(self, scope: Scope, nodes: Iterator[Node]) -> None:
+        scope.is_open = False
         outer: dict[int, Scope | None] = {}  # by thread: each device has its own in the backward
 
         def enter(*_: object) -> None:
             outer[threading.get_ident()], self.scope = self.peek(), scope
             if not scope.is_open:
                 scope.is_open = True
-                torch.autograd.Variable._execution_engine.queue_callback(_Closer(scope))
+                torch_private.engine.queue_callback(_Closer(scope))
 
         def leave(*_: object) -> None:
             self.scope = outer.pop(threading.get_ident(), None)
@@ -83,23 +86,48 @@ class Slot(threading.local):
                 node.register_hook(leave)
 
 
-def tensors_in(result: object) -> Iterator[Tensor]:
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif hasattr(leaf, "__dataclass_fields__"):
-            yield from tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
-        elif hasattr(leaf, "__dict__"):
-            yield from (x for x in vars(leaf).values() if isinstance(x, Tensor))
+def _has_saving_hooks() -> bool:
+    """Such as checkpointing's. Hooks can't be forbidden while there are some."""
+    try:
+        with disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+@functools.cache
+def _check_replays() -> None:
+    """A replay outside its scope could lose a mask with no error, so try both kinds once."""
+
+    def is_in_scope(use_reentrant: bool) -> bool:
+        slot, scope, seen = Slot(), Scope(1), []
+
+        def layer(x: torch.Tensor) -> torch.Tensor:
+            seen.append(slot.peek())
+            return x.sin().sin()
+
+        x, first = torch.ones((), requires_grad=True), torch_private.next_node_number()
+        out = checkpoint(layer, x, use_reentrant=use_reentrant, preserve_rng_state=False)
+        slot.reopen_around(scope, _nodes_behind(out, first))
+        out.backward()
+        return seen == [None, scope]
+
+    with relying_on("torch", "activation checkpointing"):
+        if not shielded(lambda: is_in_scope(True) and is_in_scope(False)):
+            raise changed("torch", "Activation checkpointing would replay layers without masks")
 
 
 def _nodes_behind(result: object, first: int) -> Iterator[Node]:
     """Those made since the node numbered `first`."""
-    last = torch.autograd._get_sequence_nr()
+    last = torch_private.next_node_number()
     waiting, seen = [x.grad_fn for x in tensors_in(result)], set()
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen and first <= node._sequence_nr() < last:
+        if (
+            node is not None
+            and node not in seen
+            and first <= torch_private.node_number(node) < last
+        ):
             seen.add(node)
             yield node
             waiting += [earlier for earlier, _ in node.next_functions]
@@ -109,4 +137,13 @@ def _nodes_behind(result: object, first: int) -> Iterator[Node]:
 def _may_replay(kind: type) -> bool:
     """A replay starts when a node asks for a tensor. Torch's own nodes name those they hold."""
     is_builtin = kind.__module__ == "builtins" and kind.__name__[-1].isdigit()
-    return not is_builtin or any(name.startswith("_raw_saved_") for name in dir(kind))
+    return not is_builtin or _names_tensors(kind) or not _any_names_tensors()
+
+
+@functools.cache
+def _any_names_tensors() -> bool:
+    return shielded(lambda: _names_tensors(type(torch.ones((), requires_grad=True).sin().grad_fn)))
+
+
+def _names_tensors(kind: type) -> bool:
+    return any(name.startswith(torch_private.SAVED_PREFIX) for name in dir(kind))

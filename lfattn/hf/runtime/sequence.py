@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.utils._pytree import tree_map_only
 
 from lfattn.core.call import QKV, Call, ContentBias
 from lfattn.core.layout import head_strides
+from lfattn.core.nested import each
 from lfattn.hf.runtime import forward, input_checks, positions
 from lfattn.hf.runtime.state import SHARDING
 from lfattn.hf.runtime.subclass import Inputs, Stock, forwards_of, names_used
@@ -64,7 +63,7 @@ class _Slice(NamedTuple):
 
 def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     mesh, gathers = getattr(encoder, SHARDING)
-    with _agreed(mesh, inputs):
+    with _agreed(encoder, inputs):
         call, passed = forward.prepare(encoder, inputs, stock)
         tokens = _checked_tokens(encoder, inputs)
     own = _Slice.of(mesh, tokens.shape[1])
@@ -84,14 +83,14 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
         result = forward.run(encoder, call, passed, stock)
     except Exception as error:
         if not torch.compiler.is_compiling():
-            report_failure(error, mesh)
+            report_failure(error, mesh, encoder.parameters())
         raise
-    return tree_map_only(Tensor, finished, result)
+    return each(finished, result)
 
 
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """A head may refuse its input before the encoder is reached, and must do so on all ranks."""
-    with _agreed(getattr(head, SHARDING).mesh, inputs):
+    with _agreed(head, inputs):
         pass
     return forward.around_head(head, inputs, stock)
 
@@ -99,7 +98,7 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
 def around_token_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """The stock loss would be a mean over this rank's labels, of which there may be none."""
     mesh, labels = getattr(head, SHARDING).mesh, inputs.get("labels")
-    with _agreed(mesh, inputs):
+    with _agreed(head, inputs):
         if labels is not None and (tokens := forward.tokens_of(inputs)) is not None:
             labels = input_checks.per_token("labels", labels, tokens)
     result: Any = forward.around_head(head, inputs | {"labels": None}, stock)
@@ -113,7 +112,7 @@ def around_token_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     if count is None or "loss_function" not in names_used(forwards_of(head)[-1]):
         count = (labels != _IGNORED).sum().clamp(min=1)
     term = nn.functional.cross_entropy(wide, mine, reduction="sum") / count
-    whole = collectives.wait_tensor(collectives.all_reduce(term.detach(), "sum", mesh))
+    whole = DTensor.from_local(term.detach(), mesh, [Partial()]).full_tensor()
     loss = whole + mesh.size() * (term - term.detach())
     return (loss, *result) if isinstance(result, tuple) else type(result)(loss=loss, **result)
 
@@ -142,12 +141,12 @@ def _attend(own: _Slice, call: Call) -> tuple[Tensor, Tensor]:
 
 
 @contextlib.contextmanager
-def _agreed(mesh: DeviceMesh, inputs: Inputs) -> Iterator[None]:
+def _agreed(module: nn.Module, inputs: Inputs) -> Iterator[None]:
     """Raises on all ranks if their inputs differ, or if the block raises on one."""
     if torch.compiler.is_compiling():
         yield
         return
-    with agreement(mesh) as facts:
+    with agreement(getattr(module, SHARDING).mesh, module.parameters()) as facts:
         for name, x in inputs.items():
             if isinstance(x, Tensor):
                 facts[name] = _bits(x) if x.is_floating_point() else x

@@ -6,6 +6,7 @@ Between layers the hidden states have their padded shape.
 import torch
 from torch import Tensor, nn
 
+from lfattn.core import torch_private
 from lfattn.core.call import Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.runtime.call import CALLS, EncoderCall, Unpadded
@@ -25,15 +26,16 @@ def plan(masks: Masks, tokens: Tensor) -> Unpadded | None:
     kept = (documents.index >= documents.start) & (documents.index <= documents.end)
     # Poolers read each row's first token, even if it is padding.
     index = (kept | (documents.index == 0)).flatten().nonzero()[:, 0]
-    torch._check(index.shape[0] >= 1)
-    torch._check(index.shape[0] <= MAX_LENGTH)
+    if torch.compiler.is_compiling():
+        torch_private.promise(index.shape[0] >= 1)
+        torch_private.promise(index.shape[0] <= MAX_LENGTH)
 
     batch, length = real.shape
     ids = torch.arange(batch, device=real.device)[:, None] * (length + 1)
     ids = ids.expand(batch, length) if segments is None else ids + segments
     unpadded = Unpadded(index, batch, length, masks)
     real = _packed(real, unpadded)
-    real = None if can_read(real) and real.all() else real
+    real = None if real.is_cpu and can_read(real) and real.all() else real
     is_global = None if is_global is None else _packed(is_global, unpadded)
     return unpadded._replace(masks=Masks(real, is_global, _packed(ids, unpadded)))
 

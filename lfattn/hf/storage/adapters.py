@@ -18,6 +18,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from transformers import PreTrainedModel
 
+from lfattn.core.dependencies import relying_on
 from lfattn.hf.patching import entry
 from lfattn.hf.patching.plan import Plan
 from lfattn.hf.patching.search import patched_parts
@@ -25,14 +26,18 @@ from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.hf.storage import formats, saving, staging
-from lfattn.hf.storage.hooks import wrap
+from lfattn.hf.storage.hooks import wrapped
 
 
+@relying_on("peft", "keeping an adapter's patch")
 def install() -> None:
-    wrap(peft.PeftModel, "__init__", _build)
-    wrap(peft.PeftModel, "save_pretrained", _save)
-    wrap(BaseTuner, "inject_adapter", _inject)
     read = PeftConfigMixin.from_json_file
+    for owner, name, wrapper, *usual in (
+        (peft.PeftModel, "__init__", _build, "model", "peft_config"),
+        (peft.PeftModel, "save_pretrained", _save, "save_directory"),
+        (BaseTuner, "inject_adapter", _inject, "model", "adapter_name"),
+    ):
+        setattr(owner, name, wrapped(getattr(owner, name), _is_ours, wrapper, *usual))
 
     @functools.wraps(read)
     def read_past_guard(*args: Any, **options: Any) -> entry.Entry:
@@ -52,6 +57,12 @@ def auto_class(path: str, **hub: Any) -> type:
     return found
 
 
+def _is_ours(self: nn.Module, values: list[object]) -> bool:
+    if vars(self):  # or it is only now being built
+        values = [*values, self, *getattr(self, "peft_config", {}).values()]
+    return any(patched_encoders(x) if isinstance(x, nn.Module) else _record_in(x) for x in values)
+
+
 def _build(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]) -> None:
     _patch_as_trained(given["model"], given["peft_config"])
     stock(given)
@@ -65,14 +76,14 @@ def _inject(self: BaseTuner, given: Inputs, stock: Callable[[Inputs], object]) -
     parts = (target for _, target in patched_parts(model))
     added = [x for x in parts if x.state and x.state.added_projections]
     if added and hasattr(config, "target_modules") and not config.inference_mode:
-        self._prepare_adapter_config(config, self.get_model_config(model))  # fills in the default
+        by_type = getattr(self, "target_module_mapping", {})
+        default = by_type.get(self.get_model_config(model)["model_type"])
+        config.target_modules = default if config.target_modules is None else config.target_modules
         projections.adapt_too(config, added[0].attention[0])
     return stock(given)
 
 
 def _save(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]) -> object:
-    if not patched_encoders(self) and not any(map(_record_in, self.peft_config.values())):
-        return stock(given)
     record = saving.entry_of(self.get_base_model())
     if not given.get("is_main_process", True):
         return stock(given)
@@ -85,7 +96,7 @@ def _save(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]
     return None
 
 
-def _record_in(config: peft.PeftConfig) -> entry.Entry | None:
+def _record_in(config: object) -> entry.Entry | None:
     return (getattr(config, "auto_mapping", None) or {}).get(entry.KEY)
 
 

@@ -12,11 +12,13 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from lfattn.core.dependencies import changed
 from lfattn.hf.patching import entry, plan
 from lfattn.hf.patching.target import DecoderError, Target
 from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.config_view import viewed
 from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.runtime.transformers_private import WEIGHTS_REPORT, stock_implementation
 from lfattn.hf.storage import formats, saving, stub
 
 _HUB_OPTIONS = (
@@ -68,7 +70,7 @@ def check_folder(path: str | os.PathLike[str]) -> None:
 def is_ours(config: object) -> bool:
     if not isinstance(config, PreTrainedConfig):
         return False
-    guarded = entry.is_guard(config._attn_implementation)
+    guarded = entry.is_guard(stock_implementation(config))
     return entry.KEY in vars(config) or guarded or subclass.is_extended(config)
 
 
@@ -79,7 +81,7 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
     def build(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         self.__class__ = stock = subclass.stock_class(cls)
         given = viewed(args[0] if args else kwargs.pop("config"))
-        if entry.KEY not in vars(given) and entry.is_guard(given._attn_implementation):
+        if entry.KEY not in vars(given) and entry.is_guard(stock_implementation(given)):
             raise formats.damaged("it is missing")
         saving.refresh(given)
         # The models within it are built stock, and patched as parts of this one.
@@ -108,6 +110,8 @@ def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
             _rebuild(target, part["config"])
             target = Target(target.model)
         settings = formats.settings_for(target, part)
+        if settings.global_projections and not hasattr(model, WEIGHTS_REPORT):
+            raise changed("transformers", "lfattn can't check that global projections get loaded")
         length, stock = target.tables.length, settings.stock_length
         wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
         if wanted != length and target.tables.can_grow and target.config is target.model.config:
@@ -141,8 +145,6 @@ def check_weights(
     model: PreTrainedModel, missing: Iterable[str], unexpected: Iterable[str]
 ) -> None:
     """transformers would only log these, and go on with random weights or without trained ones."""
-    if not patched_encoders(model):
-        return
     flag = any(map(projections.has_global, model.modules()))
     for name in sorted(missing if flag else unexpected):
         if projections.is_global_weight(name):
@@ -165,16 +167,8 @@ def class_for(config: PreTrainedConfig, wanted: object = None) -> type[PreTraine
                 f"The checkpoint was saved from {name}, which is not a class of transformers. "
                 "Pass that class as model_class=."
             )
-    by_config = getattr(wanted, "_model_mapping", None)
-    if isinstance(wanted, type) and by_config is not None:  # an auto class
-        if wanted.__name__ in remote.values():
-            return wanted
-        if type(config) not in by_config:
-            raise ValueError(
-                f"model_class={wanted.__name__} has no head for {config.model_type!r} models. "
-                "Pick another."
-            )
-        wanted = by_config[type(config)]
+    if isinstance(wanted, type) and hasattr(wanted, "from_config"):
+        return wanted  # an auto class, which says so itself if it has no head for this type
     if not (isinstance(wanted, type) and issubclass(wanted, PreTrainedModel)):
         raise TypeError(f"model_class must be a class, such as AutoModel, got {wanted!r}.")
     kind = getattr(wanted.config_class, "model_type", config.model_type)

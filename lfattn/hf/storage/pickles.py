@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from lfattn.hf.patching import plan
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.config_view import stock_implementation
+from lfattn.hf.runtime.config_view import viewed
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import STATE, State, patched_encoders
+from lfattn.hf.runtime.transformers_private import set_implementation, stock_implementation
 
 # The functions that its subclasses were made from. None of them is needed to read a pickle.
 _FUNCTIONS = {
@@ -65,9 +66,8 @@ def _blank(stock: type[nn.Module], *_: object) -> nn.Module:
 def _drop_missing_sdpa(model: PreTrainedModel) -> None:
     """Under a transformers whose T5 has no SDPA yet, its stock layers would misread their masks."""
     for part in model.modules():
-        lacks_it = isinstance(part, PreTrainedModel) and not part._supports_sdpa
-        if lacks_it and stock_implementation(part.config) == "sdpa":
-            vars(part.config)["_attn_implementation_internal"] = "eager"
+        if isinstance(part, PreTrainedModel) and stock_implementation(part.config) == "sdpa":
+            set_implementation(viewed(part.config), part.get_correct_attn_implementation(None))
 
 
 def _patch_again(model: PreTrainedModel) -> None:
@@ -79,7 +79,7 @@ def _patch_again(model: PreTrainedModel) -> None:
     target = Target(model)
     if pending:
         (old,) = pending
-        target.config._attn_implementation_internal = old.stock_implementation
+        set_implementation(target.config, old.stock_implementation)
         settings = Settings(**vars(old.settings), every_layer=all(target.own_windows()))
         # Enough for `Plan`, which works the rest out again.
         vars(target.encoder)[STATE] = State(

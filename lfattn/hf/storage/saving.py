@@ -14,15 +14,10 @@ from lfattn.hf.patching.entry import Entry
 from lfattn.hf.patching.search import patched_parts
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.hf.storage import shapes, staging, stub
 
 ADAPTER_GUARD = "run `import lfattn` before loading this adapter, which needs a patched model"
-
-
-def concerns_us(model: PreTrainedModel) -> bool:
-    return hasattr(model.config, entry.KEY) or bool(patched_encoders(model))
 
 
 def save(model: PreTrainedModel, options: Inputs, stock: Callable[[Inputs], object]) -> None:
@@ -31,7 +26,7 @@ def save(model: PreTrainedModel, options: Inputs, stock: Callable[[Inputs], obje
     record = entry_of(model, sizes.get("", {}))
     folder = Path(options["save_directory"])
     weights = options.get("state_dict")
-    if any("_orig_mod" in name for name, _ in model.named_modules()):
+    if any(unwrapped(name) != name for name, _ in model.named_modules()):
         weights = model.state_dict() if weights is None else weights
         options = options | {"state_dict": {unwrapped(name): x for name, x in weights.items()}}
 

@@ -1,39 +1,44 @@
-"""Registration with torch's two ONNX exporters. Their private API is touched here only.
+"""Registration with torch's two ONNX exporters."""
 
-The public way, `custom_translation_table=`, would be an argument that every caller has to know.
-"""
-
+import functools
+import sys
 from typing import Any, NoReturn
 
+import torch
+
+from lfattn.core import torch_private
+from lfattn.core.dependencies import relying_on
 from lfattn.core.schema import Arguments
-from lfattn.ops import diagonal
-from lfattn.ops.op import forward_op
 
 
+@functools.cache
 def register() -> None:
     """For the default exporter, once it has imported onnxscript."""
-    from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
+    with relying_on("torch", "ONNX export"):
+        _ = torch_private.onnx_exporter.current_tracer
+    ops, onnx_impl = torch.ops.lfattn, torch_private.onnx_impl
+    onnx_impl(ops.sliding_window.default, no_compile=True)(_sliding_window)
+    onnx_impl(ops.diagonal_mm.default, no_compile=True)(_refuse_diagonal_mm)
 
-    onnx_impl(forward_op, no_compile=True)(_sliding_window)
-    onnx_impl(diagonal.op, no_compile=True)(_refuse_diagonal_mm)
+
+def check_registered() -> None:
+    """While the op is traced. The exporter would only say that it doesn't know the op."""
+    if "onnxscript" in sys.modules and torch.onnx.is_in_onnx_export():
+        register()
 
 
 def register_refusals() -> None:
-    """For the exporter that `dynamo=False` selects."""
-    from torch.onnx import register_custom_op_symbolic
-
-    register_custom_op_symbolic(forward_op.name(), refuse_old_exporter, opset_version=9)
-    register_custom_op_symbolic(diagonal.op.name(), _refuse_diagonal_mm, opset_version=9)
+    """For the exporter that `dynamo=False` selects, as long as torch has it."""
+    if register_symbolic := getattr(torch.onnx, "register_custom_op_symbolic", None):
+        register_symbolic("lfattn::sliding_window", refuse_old_exporter, opset_version=9)
+        register_symbolic("lfattn::diagonal_mm", _refuse_diagonal_mm, opset_version=9)
 
 
 def _sliding_window(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    from torch.onnx._internal.exporter import _core
-
     from lfattn.ops.onnx.attention import attend
     from lfattn.ops.onnx.graph import Builder
 
-    call, tracer = Arguments(*args, **kwargs).call(), _core.current_tracer
-    assert tracer is not None
+    call, tracer = Arguments(*args, **kwargs).call(), torch_private.onnx_exporter.current_tracer
     if call.dropout is not None:
         raise NotImplementedError(
             f"lfattn can't export dropout_p={call.dropout.p} to ONNX. Call model.eval() first, "

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -29,18 +29,26 @@ class _Report(NamedTuple):
     kind: int = -1  # its place in `_ERRORS`
 
 
-def agreement(mesh: DeviceMesh) -> AbstractContextManager[Facts]:
+def agreement(mesh: DeviceMesh, beside: Iterable[Tensor] = ()) -> AbstractContextManager[Facts]:
     """A block that all ranks of `mesh` enter, and that raises on all of them or on none.
 
     It raises if its body raises on any rank, or if the ranks put different values in the dict that
     it gives. Plain tensors, which must hold integers or bools, are compared by shape and checksum,
     and other values by `repr`. The body must not communicate.
+
+    The messages go through the device of the tensors `beside`, which need not be the current one.
     """
-    return agreement_among(group_names(mesh), mesh.device_type)
+    return agreement_among(group_names(mesh), own_device(mesh, beside))
+
+
+def own_device(mesh: DeviceMesh, tensors: Iterable[Tensor]) -> torch.device:
+    """The first of theirs that is of the mesh's kind, or else the current one."""
+    found = (x.device for x in tensors if x.device.type == mesh.device_type)
+    return next(found, torch.device(mesh.device_type))
 
 
 @contextlib.contextmanager
-def agreement_among(groups: Sequence[str], device: str) -> Iterator[Facts]:
+def agreement_among(groups: Sequence[str], device: torch.device) -> Iterator[Facts]:
     facts: Facts = {}
     try:
         yield facts
@@ -55,13 +63,13 @@ def agreement_among(groups: Sequence[str], device: str) -> Iterator[Facts]:
     _compare(reports)
 
 
-def announce(error: Exception, groups: Sequence[str], device: str) -> None:
+def announce(error: Exception, groups: Sequence[str], device: torch.device) -> None:
     """Take this rank's part in the agreement that the others are entering, and make it raise."""
     kind = next((at for at, x in enumerate(_ERRORS) if isinstance(error, x)), -1)
     _unless_equal(_Report({}, str(error) or repr(error), kind), groups, device)
 
 
-def _unless_equal(mine: _Report, groups: Sequence[str], device: str) -> dict[int, _Report]:
+def _unless_equal(mine: _Report, groups: Sequence[str], device: torch.device) -> dict[int, _Report]:
     """Each rank's report, or none if all are the same. Equal ones cost 24 bytes for each rank."""
 
     def gathered(values: Sequence[int], dtype: torch.dtype) -> list[list[int]]:

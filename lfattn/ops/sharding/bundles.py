@@ -1,10 +1,10 @@
 """Some tokens, as nested tuples of (B, H, tokens, ...) tensors that are cut and sent as one."""
 
-from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lfattn.core.nested import each
 
 Bundle = TypeVar("Bundle")
 
@@ -38,19 +38,5 @@ class Columns(NamedTuple):
     keys: Keys
 
 
-def each(function: Callable[[Tensor], Tensor], bundle: Bundle) -> Bundle:
-    mapped: Bundle = tree_map_only(Tensor, function, bundle)
-    return mapped
-
-
 def part_of(bundle: Bundle, tokens: range) -> Bundle:
     return each(lambda x: x[:, :, tokens.start : tokens.stop], bundle)
-
-
-def tensors_in(bundle: object) -> list[Tensor]:
-    return [x for x in tree_leaves(bundle) if isinstance(x, Tensor)]
-
-
-def with_tensors(like: Bundle, tensors: Iterable[Tensor]) -> Bundle:
-    rest = iter(tensors)
-    return each(lambda _: next(rest), like)

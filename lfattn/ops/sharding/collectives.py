@@ -1,16 +1,17 @@
 """A sharded sequence's exchanges, all by `all_to_all`. Groups go by name, as in a graph."""
 
 import math
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed._functional_collectives as functional
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 # An op's schema can hold a group's name but not the group, and no public function looks one up.
-from torch.distributed.distributed_c10d import _resolve_process_group
+_groups: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
 
 
 class Group(NamedTuple):
@@ -18,16 +19,16 @@ class Group(NamedTuple):
 
     @property
     def size(self) -> int:
-        return int(self._resolved().size())
+        return _groups[self.name].size()
 
     @property
     def rank(self) -> int:
-        return int(self._resolved().rank())
+        return _groups[self.name].rank()
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send rank r the next `sent[r]` of `rows`, and get `received[r]` rows from it."""
-        arriving = functional.all_to_all_single(rows, received, sent, self._resolved())
-        arrived: Tensor = functional.wait_tensor(arriving)
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, _groups[self.name])
         return arrived
 
     def gather(self, x: Tensor) -> Tensor:
@@ -48,13 +49,11 @@ class Group(NamedTuple):
             target.copy_(part)
         return found
 
-    def _resolved(self) -> Any:
-        name: Any = self.name
-        return _resolve_process_group(name)
-
 
 def group_names(mesh: DeviceMesh) -> list[str]:
-    return [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
+    groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
+    _groups.update({group.group_name: group for group in groups})
+    return [group.group_name for group in groups]
 
 
 def _bytes(rows: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def _agree(
 
     `query` gives the device, and keeps a compiler from taking the call for a constant.
     """
-    with agreement_among(groups, query.device.type) as facts:
+    with agreement_among(groups, query.device) as facts:
         facts[_ORDER] = "the start of a call"
         facts.update(json.loads(template % tuple(sizes)))
         facts.update({f"{name}'s values": x for name, x in zip(names, tensors, strict=True)})
@@ -61,7 +61,7 @@ def _receipt(query: Tensor, *_: Any) -> Tensor:
 
 def _in_turn(step: str, ranks: Ranks, arguments: Arguments) -> Slice:
     """Each rank compiles its own graph, and could swap two calls that are independent."""
-    with agreement_among(ranks.groups, arguments.query.device.type) as facts:
+    with agreement_among(ranks.groups, arguments.query.device) as facts:
         facts[_ORDER] = step
     return Slice(ranks, arguments)
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lfattn.core.nested import tensors_in, with_tensors
 from lfattn.core.pattern import Pattern
-from lfattn.ops.sharding.bundles import Bundle, tensors_in, with_tensors
+from lfattn.ops.sharding.bundles import Bundle
 from lfattn.ops.sharding.collectives import Group
 
 

@@ -4,12 +4,11 @@
 dropout's hash, and tokens of the other ranks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -17,7 +16,7 @@ from lfattn.core import dispatch
 from lfattn.core.schema import Arguments, BackwardArguments, differentiated
 from lfattn.ops import op
 from lfattn.ops.sharding import ops
-from lfattn.ops.sharding.agreement import announce
+from lfattn.ops.sharding.agreement import announce, own_device
 from lfattn.ops.sharding.checks import check_distributed, check_ranks_agree
 from lfattn.ops.sharding.collectives import group_names
 from lfattn.ops.sharding.placement import Placements, sequence_dim
@@ -27,15 +26,17 @@ _SETTLED = "lfattn_settled"  # set on an error that the other ranks need not, or
 
 def report_refusal(error: Exception, query: object) -> None:
     """Tell the other ranks of a sharded sequence that this one has refused its call."""
-    if isinstance(query, DTensor) and not is_fake(query) and sequence_dim(query) is not None:
-        report_failure(error, query.device_mesh)
+    if isinstance(query, DTensor) and sequence_dim(query) is not None:
+        detached: Any = query.detach()
+        if detached.to_local().untyped_storage().device.type != "meta":  # as while it is traced
+            report_failure(error, query.device_mesh, [query])
 
 
-def report_failure(error: Exception, mesh: DeviceMesh) -> None:
+def report_failure(error: Exception, mesh: DeviceMesh, beside: Iterable[Tensor] = ()) -> None:
     """They hear of it at their next call of the op. They know of any error that has left a rule."""
     if not hasattr(error, _SETTLED):
         setattr(error, _SETTLED, True)
-        announce(error, group_names(mesh), mesh.device_type)
+        announce(error, group_names(mesh), own_device(mesh, beside))
 
 
 def _forward(*args: Any) -> tuple[DTensor, ...]:

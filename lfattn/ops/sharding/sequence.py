@@ -15,6 +15,7 @@ from torch import Tensor
 from lfattn.backends.common.partition import split
 from lfattn.core.call import Result, Upstream
 from lfattn.core.checks import check_buckets
+from lfattn.core.nested import each, tensors_in
 from lfattn.core.schema import Arguments
 from lfattn.ops.sharding import within
 from lfattn.ops.sharding.agreement import agreement_among
@@ -25,9 +26,7 @@ from lfattn.ops.sharding.bundles import (
     Queries,
     Rows,
     Tags,
-    each,
     part_of,
-    tensors_in,
 )
 from lfattn.ops.sharding.collectives import Group
 from lfattn.ops.sharding.crossing import Crossing, band_tiles, full_tiles
@@ -153,7 +152,7 @@ class Slice:
 
     def _together(self) -> AbstractContextManager[object]:
         """A backend may refuse on one rank alone, and the others would wait for its answers."""
-        return agreement_among(self.ranks.groups, self.device.type)
+        return agreement_among(self.ranks.groups, self.device)
 
     def _receive(self, upstream: Upstream | None) -> _Visitors:
         def send(route: Route | None, mine: Bundle) -> Bundle:

@@ -9,9 +9,9 @@ from torch import Tensor
 from lfattn.backends import selection
 from lfattn.core.call import Masks, Result, Upstream
 from lfattn.core.layout import laid_out_as
+from lfattn.core.nested import each
 from lfattn.core.schema import Arguments, differentiated
 from lfattn.ops.op import backward_op, forward_op
-from lfattn.ops.sharding.bundles import each
 
 
 def forward(arguments: Arguments, start: int) -> Result:

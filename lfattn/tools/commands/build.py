@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lfattn.kernels.tvm import cache
+from lfattn.kernels import cache
 from lfattn.kernels.tvm.cuda import sources
 from lfattn.kernels.tvm.cuda.interface import VARIANTS
 

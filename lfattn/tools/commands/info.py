@@ -3,18 +3,20 @@
 import argparse
 import contextlib
 import importlib.metadata
+import os
 import platform
+import shutil
 import sys
 from pathlib import Path
 
 import torch
 
-from lfattn.backends import selection
+from lfattn.backends import selection, verification
 from lfattn.core.call import QKV, Call
 from lfattn.core.errors import BackendError, BrokenBackendError
 from lfattn.core.pattern import Pattern
 from lfattn.core.table import format_table
-from lfattn.kernels.tvm import cache
+from lfattn.kernels import cache
 
 _PACKAGES = ("lfattn", "torch", "transformers", "triton", "apache-tvm")
 
@@ -60,6 +62,13 @@ def _show_backends() -> None:
             else:
                 rows[-1].append("ready")
     print(format_table(rows), *reasons, sep="\n")
+    tried = [
+        [x.backend, x.setting, x.variant, f"WRONG: {x.wrong}" if x.wrong else "right"]
+        for x in verification.verdicts()
+    ]
+    print(f"\nGPU kernels tried at first use:{'' if tried else ' none yet'}")
+    if tried:
+        print(format_table([["backend", "on", "variant", "verdict"], *sorted(tried)]))
 
 
 def _try(name: str, device: torch.device) -> None:
@@ -76,10 +85,7 @@ def version(package: str) -> str:
 
 
 def _compiler() -> str:
-    # torch has no public way to ask.
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        return f"uses {get_cpp_compiler()}"
-    except RuntimeError:
-        return "needs a C++ compiler, and found none. Eager use needs none."
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")  # Inductor's choice
+    if shutil.which(name := os.environ.get("CXX", usual)):
+        return f"uses {name}"
+    return "needs a C++ compiler, and found none. Eager use needs none."

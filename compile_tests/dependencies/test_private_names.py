@@ -1,0 +1,92 @@
+"""Which private names of its dependencies does lfattn use, and what happens when one goes?"""
+
+import ast
+import re
+
+import pytest
+
+from compile_tests.support.tools import ROOT, run_python
+
+TORCH, TRANSFORMERS = "lfattn/core/torch_private.py", "lfattn/hf/runtime/transformers_private.py"
+# Each name, and without it each feature's outcome: right, or an error that names this dependency.
+# Before you add one, see "Private names" in docs/architecture.md.
+NAMES = {
+    "_profiler_enabled": {},
+    "_current_level": {},
+    "_dispatch_keys": {},
+    "_dispatch_tls_local_include_set": {},
+    "_empty_strided_cpu": {"fast_paths": "right"},
+    "_empty_strided_cuda": {"fast_paths": "right"},
+    "_scaled_dot_product_flash_attention_for_cpu": {"fast_paths": "right"},
+    "_scaled_dot_product_flash_attention_for_cpu_backward": {"fast_paths": "right"},
+    "_are_functorch_transforms_active": {"compiled": "right"},
+    "get_eval_frame_callback": {"compiled": "right"},
+    "unsafe_marked_cacheable_functions": {"compiled": "right"},
+    "_check": {"compiled": "torch"},
+    "_raw_saved_": {"checkpointing": "right"},
+    "_get_sequence_nr": {"checkpointing": "torch"},
+    "_sequence_nr": {"checkpointing": "torch"},
+    "_execution_engine": {"checkpointing": "torch"},
+    "_assert_async": {"on_a_gpu": "torch"},
+    "onnx_impl": {"onnx": "torch"},
+    "current_tracer": {"onnx": "torch"},
+    "_orig_mod": {"wrapped": "torch"},
+    "_checkpoint_wrapped_module": {"wrapped": "torch"},
+    "_fsdp_wrapped_module": {"wrapped": "torch"},
+    "_attn_implementation": {"training": "transformers", "loading": "transformers"},
+    "_adjust_missing_and_unexpected_keys": {"loading_projections": "transformers"},
+}
+# The private modules in which some of them lie.
+MODULES = {
+    "_C": {"fast_paths": "right"},
+    "_dynamo": {"fast_paths": "right"},
+    "_inductor": {"compiled": "right"},
+    "_internal": {"onnx": "torch"},
+    "_core": {"onnx": "torch"},
+    "_torchlib": {"onnx": "torch"},
+    "_torchlib_registry": {"onnx": "torch"},
+}
+NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
+# Strings that name things of our own: ops, and the ends of other names.
+OWN = re.compile(
+    r"_(lfattn|sliding_window|uncaptured|agree|(global|ptr|batch|head|token|hook|stride_)$)"
+)
+
+
+def private_words(file):
+    """Those that it reaches by attribute, import or string, and doesn't define itself."""
+    used, defined = set(), set(NAMED_TUPLE)
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            (defined if is_own else used).add(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
+            used.update(".".join(paths).split("."))
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:]+", str(node.value)):
+            used.update([] if "::" in str(node.value) else re.split("[.:]", str(node.value)))
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.Name):
+            defined.add(node.id if isinstance(node, ast.Name) else node.name)
+    return {x for x in used - defined if re.match("_[a-zA-Z]", x) and not OWN.match(x)}
+
+
+def test_all_are_listed_and_lie_in_one_module_for_each_dependency():
+    files = [x for top in ("lfattn", "backends", "kernels") for x in (ROOT / top).rglob("*.py")]
+    found = {str(x.relative_to(ROOT)): words for x in files if (words := private_words(x))}
+    assert found.keys() == {TORCH, TRANSFORMERS}, found
+    assert found[TORCH] | found[TRANSFORMERS] == {x for x in NAMES | MODULES if x[0] == "_"}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("share", range(4))
+def test_without_each(share):
+    """With all of them, every feature is right."""
+    features = {feature: "right" for outcomes in NAMES.values() for feature in outcomes}
+    trials = [*NAMES.items(), *MODULES.items(), ("no_word_at_all", features)][share::4]
+    trials = {word: {"training": "right", "loading": "right"} | more for word, more in trials}
+    printed = run_python(
+        "import sys; from compile_tests.dependencies import renamed; renamed.main(sys.argv[1:])",
+        *(",".join([word, *outcomes]) for word, outcomes in trials.items()),
+        LFATTN_BACKEND="chunks",
+    )
+    assert printed.splitlines() == [" ".join([word, *x.values()]) for word, x in trials.items()]

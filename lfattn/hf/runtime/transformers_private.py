@@ -1,0 +1,23 @@
+"""All of transformers' private names that lfattn uses."""
+
+from transformers import PreTrainedConfig
+
+from lfattn.core.dependencies import relying_on
+
+# The config's property from which each layer learns its attention. No public one says so.
+CHOICE = "_attn_implementation"
+# The only method that is told of the weights that a checkpoint lacks, whoever loads it.
+WEIGHTS_REPORT = "_adjust_missing_and_unexpected_keys"
+
+with relying_on("transformers", "choosing a model's attention"):
+    _choice = getattr(PreTrainedConfig, CHOICE)
+
+
+def stock_implementation(config: object) -> str:
+    """Also of a config's view, which itself always names ours."""
+    return (isinstance(config, PreTrainedConfig) and _choice.fget(config)) or ""
+
+
+def set_implementation(config: PreTrainedConfig, name: str | None) -> None:
+    """For this config, and not for those within it."""
+    _choice.fset(config, {"": name})
