@@ -11,10 +11,12 @@ import torch
 from hypothesis import settings
 
 import lfattn
+from compile_tests.support.arm import on_arm
 from compile_tests.support.emulator import emulated
 from compile_tests.support.strategies import ALL_DTYPES, FUSED_DTYPES
 
 # "cuda" under `make gpu-check`, and "rehearsal" when that is tried out on the CPU.
+# "arm" under `make test-arm`.
 MODE = os.environ.get("LFATTN_TEST_MODE", "cpu")
 DEVICE = "cuda" if MODE == "cuda" else "cpu"
 
@@ -89,6 +91,10 @@ SUBJECTS = {
         "triton": dataclasses.replace(_INTERPRETED, effort=0.05, shards=2),
         "chunks": Subject("chunks", ALL_DTYPES, effort=0.1),
         "tvm": Subject("tvm", stand_in=emulated, effort=0.1),
+    },
+    "arm": {
+        "tvm": Subject("tvm", stand_in=on_arm),
+        "chunks": Subject("chunks", ALL_DTYPES),  # tests pair its passes with the others'
     },
 }[MODE]
 
