@@ -1,14 +1,15 @@
-"""Is the exported op right in ONNX Runtime, at other sizes than it was traced with?"""
+"""Is the exported op right in each runtime, at other sizes than it was traced with?"""
 
 import dataclasses
+import itertools
 import math
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 
 import lfattn
+from compile_tests.support.runtimes import RUNTIMES, onnx_runtime, open_vino
 from compile_tests.support.tools import qkv, run_python
 from lfattn.core.call import Masks
 from lfattn.tools.selftest import PROJECTIONS, TOLERANCE, Case, Sample, errors
@@ -84,24 +85,26 @@ def export(case, **options):
     return torch.onnx.export(Attention(case), kwargs={"given": given}, **options).model_proto
 
 
-def runner(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+def runner(model, runtime=onnx_runtime):
+    call = runtime(model)
 
     def run(given):
-        feed = {x.name: given[x.name.removeprefix("given_")].numpy() for x in session.get_inputs()}
-        return dict(
-            zip(("out", "lse"), map(torch.from_numpy, session.run(None, feed)), strict=True)
-        )
+        feed = {x.name: given[x.name.removeprefix("given_")].numpy() for x in model.graph.input}
+        return dict(zip(("out", "lse"), map(torch.tensor, call(feed)), strict=True))
 
     return run
 
 
-def assert_right(run, sample):
+def runners(model, runtimes=RUNTIMES):
+    return {runtime.__name__: runner(model, runtime) for runtime in runtimes}
+
+
+def assert_right(runs, sample):
     expected = sample.reference()
-    found = errors(run(inputs_of(sample)), {name: expected[name] for name in ("out", "lse")})
-    assert max(found.values(), default=0) <= TOLERANCE[sample.case.dtype], (found, sample.case)
+    for runtime, run in runs.items():
+        found = errors(run(inputs_of(sample)), {name: expected[name] for name in ("out", "lse")})
+        worst = max(found.values(), default=0)
+        assert worst <= TOLERANCE[sample.case.dtype], (runtime, found, sample.case)
 
 
 def nodes_of(graph):
@@ -116,13 +119,28 @@ def test_right_at_any_batch_length_and_number_of_global_tokens(case):
     model = export(case)
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in nodes_of(model.graph)} == {""}
-    run = runner(model)
+    has_no_kernels = [open_vino] if case.dtype == torch.float64 else []
+    runs = runners(model, [x for x in RUNTIMES if x not in has_no_kernels])
     sizes = [(1, 1, 0), (1, 1, 1), (3, 5, 0.3), (2, 0, 0), (0, 4, 0), (2, 129, 0), (4, 300, 0.02)]
     for seed, (batch, length, share) in enumerate([*sizes, (2, 391, 0.5), (1, 257, 1)]):
         other = dataclasses.replace(case, batch=batch, length=length, seed=seed)
         if case.global_share is not None:
             other = dataclasses.replace(other, global_share=share, ragged=batch > 1)
-        assert_right(run, Sample(other))
+        assert_right(runs, Sample(other))
+
+
+def test_any_example_may_lack_global_or_ordinary_tokens_or_both():
+    """The shapes stay the same, so an output left from the call before would fit."""
+    case = dataclasses.replace(CASES["causal blocks"], dtype=torch.float32, ragged=False)
+    runs = runners(export(case))
+    kinds = itertools.product(["mixed", "ordinary", "global", "padding"], repeat=2)
+    for seed, examples in enumerate(kinds):
+        sample = Sample(dataclasses.replace(case, seed=seed, global_share=0.3))
+        for real, is_global, kind in zip(*sample.masks[:2], examples, strict=True):
+            real &= kind != "padding"
+            if kind != "mixed":
+                is_global.fill_(kind == "global")
+        assert_right(runs, sample)
 
 
 def test_a_length_whose_square_would_not_fit_in_memory():
@@ -131,20 +149,22 @@ def test_a_length_whose_square_would_not_fit_in_memory():
     given = inputs_of(Sample(long))
     with lfattn.use_backend("chunks"):
         expected, _ = Attention(case)(given)
-    torch.testing.assert_close(runner(export(case))(given)["out"], expected)
+    for run in runners(export(case), [onnx_runtime, open_vino]).values():
+        torch.testing.assert_close(run(given)["out"], expected)
 
 
 def test_a_bias_may_hide_every_key_and_nan_shows():
     case = Case(20, (2, 2), bias_reach=2)
-    run, sample = runner(export(case)), Sample(case)
+    runs, sample = runners(export(case)), Sample(case)
     sample.leaves["bias"][0] = -math.inf
     sample.leaves["bias"][1, :3] = -math.inf
-    assert_right(run, sample)
+    assert_right(runs, sample)
     sample.leaves["key"][0, 1, 7] = math.nan
-    found = run(inputs_of(sample))
-    assert found["out"][0, 1, 5:7].isnan().all()
-    assert found["lse"][0, 1, 5:7].isnan().all()
-    assert not found["out"][1].isnan().any()
+    for runtime, run in runs.items():
+        found = run(inputs_of(sample))
+        assert found["out"][0, 1, 5:7].isnan().all(), runtime
+        assert found["lse"][0, 1, 5:7].isnan().all(), runtime
+        assert not found["out"][1].isnan().any(), runtime
 
 
 @pytest.mark.parametrize("bucket", [-1, 6])
@@ -160,7 +180,7 @@ def test_a_bucket_out_of_range_is_an_error(bucket):
 )
 def test_the_exporters_options(options):
     case = Case(20, (3, 3), **_MASKS)
-    assert_right(runner(export(case, **options)), Sample(dataclasses.replace(case, seed=1)))
+    assert_right(runners(export(case, **options)), Sample(dataclasses.replace(case, seed=1)))
 
 
 def test_an_exported_program_keeps_the_op_and_converts_later():
@@ -168,7 +188,7 @@ def test_an_exported_program_keeps_the_op_and_converts_later():
     given = inputs_of(Sample(case))
     program = torch.export.export(Attention(case), (given,), dynamic_shapes=dynamic_shapes(given))
     model = torch.onnx.export(program, verbose=False).model_proto
-    assert_right(runner(model), Sample(dataclasses.replace(case, length=150)))
+    assert_right(runners(model, [onnx_runtime]), Sample(dataclasses.replace(case, length=150)))
     targets = [node.target for node in program.run_decompositions().graph.nodes]
     assert torch.ops.lfattn.sliding_window.default in targets
 

@@ -1,7 +1,6 @@
-"""Is an exported model right in ONNX Runtime, at other sizes and global counts than were traced?"""
+"""Is an exported model right in each runtime, at other sizes and global counts than were traced?"""
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
@@ -13,20 +12,20 @@ from transformers import (
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
+from compile_tests.support.runtimes import RUNTIMES, onnx_runtime, optimized
 from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
 
 
-def session_of(path):
+def session_of(path, runtime=onnx_runtime, **options):
     model = onnx.load(path)
     assert not model.functions
     assert {x.domain for x in model.graph.node} == {""}
-    return onnxruntime.InferenceSession(path)
+    return runtime(model, **options)
 
 
 def run(session, inputs):
-    found = session.run(None, {name: x.numpy() for name, x in inputs.items()})
-    return [torch.from_numpy(x) for x in found]
+    return [torch.tensor(x) for x in session({name: x.numpy() for name, x in inputs.items()})]
 
 
 def example(names, batch, length, count):
@@ -41,18 +40,22 @@ def example(names, batch, length, count):
 GIVEN = ["global_attention_mask"]
 
 
-@pytest.mark.sweep
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "model_type, options, names",
     [
         ("bert", {}, ["token_type_ids"]),
-        ("roberta", {"trained_length": 32}, ["seq_idx"]),
-        ("distilbert", {"window": 8, "global_projections": True}, []),
-        ("deberta-v2", {"window": 8, "dilation": [1, 1, 2, 3]}, GIVEN),
-        ("t5", {"window": 8, "unpad": True}, GIVEN),
-        ("modernbert", {}, []),
-        ("longformer", {}, GIVEN),
+        swept("bert", {"window": 8}, GIVEN),
+        swept("roberta", {"trained_length": 32}, ["seq_idx"]),
+        swept("distilbert", {"window": 8, "global_projections": True}, []),
+        swept("deberta-v2", {"window": 8, "dilation": [1, 1, 2, 3]}, GIVEN),
+        swept("t5", {"window": 8, "unpad": True}, GIVEN),
+        swept("modernbert", {}, []),
+        swept("longformer", {}, GIVEN),
     ],
 )
 @torch.no_grad()
@@ -61,11 +64,26 @@ def test_export(model_type, options, names, tmp_path):
     traced, path = example(names, 2, 40, 2), tmp_path / "model.onnx"
     shapes = {name: {0: "batch", 1: "length"} for name in traced}
     torch.onnx.export(model, (), path, kwargs=traced, dynamic_shapes=shapes)
-    session = session_of(path)
-    for sizes in ((2, 40, 2), (1, 1, 0), (3, 9, 9), (1, 300, 0), (3, 157, 21)):
+    sessions = {runtime.__name__: session_of(path, runtime) for runtime in RUNTIMES}
+    if model_type == "bert":
+        sessions["fusions alone"] = session_of(path, optimized, opt_level=0)
+    for sizes in ((2, 40, 2), (2, 40, 0), (1, 1, 0), (3, 9, 9), (1, 300, 0), (3, 157, 21)):
         inputs = example(names, *sizes)
         real = inputs["attention_mask"].bool()
-        assert_close(run(session, inputs)[0][real], model(**inputs)[0][real], atol=3e-4, rtol=0)
+        found = {name: run(session, inputs)[0][real] for name, session in sessions.items()}
+        assert_close(found, dict.fromkeys(found, model(**inputs)[0][real]), atol=3e-4, rtol=0)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_fixed_shapes_survive_the_optimizer(tmp_path):
+    model, inputs = lfattn.patch(tiny("bert"), window=8), example(GIVEN, 2, 40, 2)
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=inputs)
+    real = inputs["attention_mask"].bool()
+    for level in (0, 2):  # For level 1, see the limits in docs/onnx.md.
+        found = run(session_of(tmp_path / "model.onnx", optimized, opt_level=level), inputs)[0]
+        assert_close(found[real], model(**inputs)[0][real], atol=3e-4, rtol=0)
 
 
 @torch.no_grad()

@@ -1,14 +1,13 @@
-"""The op as ONNX loops: over the examples, and in each over tiles of queries.
+"""The op as ONNX loops over tiles of queries.
 
-An example's real tokens form two lists of positions, the ordinary and the global ones. A tile of
-ordinary queries meets its neighbours in their list, and the global keys. A tile of global queries
-meets every key. Only one tile's scores exist at a time, and padding is never read.
+The batch's real tokens form two lists, the ordinary and the global ones. A tile of ordinary queries
+meets its neighbours in their list, and its example's global keys. A tile of global queries meets
+all of its example's keys. Only one tile's scores exist at a time, and no result reads padding.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -16,17 +15,16 @@ import onnx_ir as ir
 from lfattn.core.band import runs_of
 from lfattn.core.call import QKV, Call
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.ops.onnx.graph import Builder, Stacked, Symbol
+from lfattn.ops.onnx.graph import BOOL, INT64, Builder, Symbol
 
 TILE = 128  # queries. Fewer gather each key more often; more compute more scores outside the band.
-_BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
 
 class _Rows(NamedTuple):
     """A (B, H, N, D) tensor as (B * N * H, D), which is how a model's projections lie already."""
 
     flat: Symbol
-    heads: Symbol
+    sizes: list[Symbol]  # B, N, H, D
 
 
 class _Projections(NamedTuple):
@@ -35,17 +33,15 @@ class _Projections(NamedTuple):
     value: _Rows
 
 
-class _Example(NamedTuple):
-    first_token: Symbol  # in the whole batch
-    is_ordinary: Symbol  # (N,), real and not global
-    is_global: Symbol | None  # (N,), never true at padding
-    document: Symbol | None  # (N,)
+class _List(NamedTuple):
+    tokens: Symbol  # numbered through the batch, example after example, and then a spare token 0
+    bounds: Symbol  # (B + 2,), where each example's begin. An empty batch has an example 0 too.
 
 
 class _Tile(NamedTuple):
-    example: _Example
+    first_token: Symbol  # of the example
     heads: Symbol  # the numbers of the query heads
-    i: Symbol  # (T,), the queries' positions
+    i: Symbol  # (T,), the queries' tokens
     j: Symbol  # (K,), the keys'
 
 
@@ -63,79 +59,75 @@ class _Attention:
     def __init__(self, op: Builder, call: Call) -> None:
         self.op, self.call = op, call
         self.pattern = call.pattern.clamped(MAX_LENGTH)
-        query, value = op.input(call.qkv.query), op.input(call.qkv.value)
-        assert query.value.dtype is not None
-        self.out_dtype = query.value.dtype
-        is_double = self.out_dtype == ir.DataType.DOUBLE
-        self.dtype = ir.DataType.DOUBLE if is_double else ir.DataType.FLOAT
-        self.batch, self.heads, self.length, head_dim = map(query.size, range(4))
-        self.value_dim = value.size(3)
+        self.qkv = self._projections(call.qkv)
+        self.global_qkv = self._projections(call.global_qkv) if call.global_qkv else self.qkv
+        out_dtype = op.input(call.qkv.query).value.dtype
+        assert out_dtype is not None
+        self.out_dtype = out_dtype
+        self.dtype = out_dtype if out_dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+        self.batch, self.length, self.heads, head_dim = self.qkv.query.sizes
+        self.total, self.value_dim = self.batch * self.length, self.qkv.value.sizes[3]
         if call.scale is None:
             self.scale = op.Reciprocal(op.Sqrt(head_dim.to(self.dtype)))
         else:
             self.scale = self._number(call.scale)
-        self.qkv = self._projections(call.qkv)
-        self.global_qkv = self._projections(call.global_qkv) if call.global_qkv else self.qkv
+        self.zero, self.hidden = self._number(0), self._number(-math.inf)
+        self.is_ordinary, self.is_global, self.document = self._masks()
 
     def whole_batch(self) -> tuple[Symbol, Symbol]:
-        out, lse = self._loop(self.batch, self._one_example)
+        op, dilations = self.op, self.pattern.dilation
+        if len(dilations) == 1:
+            out, lse = self._some_heads(op.arange(self.heads), *dilations)
+        else:
+            runs = [
+                self._some_heads(op.Range(run.start, run.stop, 1), dilation)
+                for run, dilation in runs_of(dilations)
+            ]
+            out, lse = (op.Concat(*parts, axis=1) for parts in zip(*runs, strict=True))
         rows = (self.batch, self.length, self.heads)
         out = out.reshape(*rows, self.value_dim).to(self.out_dtype)
         return out.permute(0, 2, 1, 3), lse.reshape(*rows).permute(0, 2, 1)
 
-    def _one_example(self, number: Symbol) -> _Result:
-        op, example, dilations = self.op, self._example(number), self.pattern.dilation
-        if len(dilations) == 1:
-            return self._some_heads(example, op.arange(self.heads), *dilations)
-        runs = [
-            self._some_heads(example, op.Range(run.start, run.stop, 1), dilation)
-            for run, dilation in runs_of(dilations)
-        ]
-        return _Result(*(op.Concat(*parts, axis=1) for parts in zip(*runs, strict=True)))
-
-    def _example(self, number: Symbol) -> _Example:
-        op, masks = self.op, self.call.masks
-        is_real = op.Expand(op.constant(True, _BOOL), op.vector(self.length))
-        is_global = document = None
+    def _masks(self) -> tuple[Symbol, Symbol | None, Symbol | None]:
+        """Of each token: whether it is ordinary, whether global, and its document."""
+        op, masks, tokens = self.op, self.call.masks, self.op.arange(self.total)
+        is_real, is_global, document = tokens >= 0, None, None
         if masks.attention_mask is not None:
-            is_real = op.input(masks.attention_mask)[number].to(_BOOL)
+            is_real = op.input(masks.attention_mask).reshape(-1).to(BOOL)
         globals_matter = self.call.global_qkv is not None or not self.pattern.covers(MAX_LENGTH)
         if masks.global_attention_mask is not None and globals_matter:
-            is_global = op.input(masks.global_attention_mask)[number].to(_BOOL) & is_real
+            is_global = op.input(masks.global_attention_mask).reshape(-1).to(BOOL) & is_real
         if masks.segment_ids is not None:
-            ids = op.input(masks.segment_ids)[number].to(_INT64)
-            before = ids[op.Max(op.arange(self.length) - 1, 0)]
-            document = op.CumSum((~ids.equals(before)).to(_INT64), 0)
-        is_ordinary = is_real if is_global is None else is_real & ~is_global
-        return _Example(number * self.length, is_ordinary, is_global, document)
+            ids = op.input(masks.segment_ids).reshape(-1).to(INT64)
+            document = op.CumSum((~ids.equals(ids[op.Max(tokens - 1, 0)])).to(INT64), 0)
+        return is_real if is_global is None else is_real & ~is_global, is_global, document
 
-    def _some_heads(self, example: _Example, heads: Symbol, dilation: int) -> _Result:
-        """All N rows of heads that have the same dilation."""
-        op, pattern = self.op, self.pattern
-        ordinary = self._by_residue(dilation)
-        ordinary = ordinary.select(example.is_ordinary[ordinary])
-        special = None
-        if example.is_global is not None:
-            special = op.arange(self.length).select(example.is_global)
-
-        def ordinary_tile(i: Symbol, start: Symbol, stop: Symbol) -> _Result:
-            # Gaps only bring tokens closer in the list, so these hold all of the band.
-            left = pattern.left + pattern.block - 1
-            right = 0 if pattern.causal else pattern.right + pattern.block - 1
-            j = ordinary.slice(op.Max(start - left, 0), stop + right)
-            j = j if special is None else op.Concat(j, special, axis=0)
-            tile = self._tile(example, heads, i, j)
-            return self._softmax(tile, self.qkv, self._in_band(tile, dilation))
-
-        lists = [(ordinary, self._tiled(ordinary, heads, ordinary_tile))]
+    def _some_heads(self, heads: Symbol, dilation: int) -> _Result:
+        """All B * N rows of heads that have the same dilation."""
+        op, count = self.op, heads.size(0)
+        ordinary = self._list(self.is_ordinary, dilation)
+        special = None if self.is_global is None else self._list(self.is_global, 1)
+        lists = [(ordinary, self._tiled(ordinary, special, heads, dilation))]
         if special is not None:
-            everyone = op.Concat(ordinary, special, axis=0)
+            lists.append((special, self._tiled(special, ordinary, heads, None)))
 
-            def global_tile(i: Symbol, start: Symbol, stop: Symbol) -> _Result:
-                return self._softmax(self._tile(example, heads, i, everyone), self.global_qkv, None)
+        # Each list's rows go to their tokens. The rest is padding, which gets a row 0.
+        outs = [op.Expand(self.zero, op.vector(1, count, self.value_dim))]
+        lses = [op.Expand(self.hidden, op.vector(1, count))]
+        source, first = op.Expand(0, op.vector(self.total)), op.constant(1)
+        for queries, (result, rows) in lists:
+            source = op.ScatterElements(source, queries.tokens.slice(0, -1), rows + first)
+            first = first + result.lse.size(0)
+            outs.append(result.out)
+            lses.append(result.lse)
+        return _Result(op.Concat(*outs, axis=0)[source], op.Concat(*lses, axis=0)[source])
 
-            lists.append((special, self._tiled(special, heads, global_tile)))
-        return self._in_order(lists, heads)
+    def _list(self, is_listed: Symbol, dilation: int) -> _List:
+        op, firsts = self.op, self.op.arange(self.batch + 2) * self.length
+        order = (firsts.slice(0, -2).unsqueeze(1) + self._by_residue(dilation)).reshape(-1)
+        before = op.CumSum(op.Concat([0], is_listed.to(INT64), axis=0), 0)
+        tokens = op.Concat(order.select(is_listed[order]), [0], axis=0)
+        return _List(tokens, before[op.Min(firsts, self.total)])
 
     def _by_residue(self, dilation: int) -> Symbol:
         """All positions, so ordered that a dilated band's are neighbours: 0, d, 2d, ..., 1, ..."""
@@ -147,62 +139,77 @@ class _Attention:
         return positions.select(positions < self.length)
 
     def _tiled(
-        self, queries: Symbol, heads: Symbol, one_tile: Callable[[Symbol, Symbol, Symbol], _Result]
-    ) -> _Result:
-        """A loop's turns must agree in shape, so the last tile may repeat the last query."""
-        op, count = self.op, queries.size(0)
-        tiles = (count + (TILE - 1)) // TILE
-        size = (count + tiles - 1) // op.Max(tiles, 1)
+        self, own: _List, other: _List | None, heads: Symbol, dilation: int | None
+    ) -> tuple[_Result, Symbol]:
+        """The tiles' rows, and the row of each of `own`'s tokens. Global ones have no dilation.
+
+        Turns must agree in shape, so an example's last tile may repeat its last query. The one turn
+        of an empty list has the spare token as a query and a key, unless the batch is empty too.
+        """
+        op, pattern = self.op, self.pattern
+        counts = own.bounds.slice(1, self.batch + 2) - own.bounds.slice(0, -1)
+        most = op.Max(op.ReduceMax(counts, keepdims=0), op.Min(self.total, 1))
+        tiles = op.Max((most + (TILE - 1)) // TILE, 1)
+        size = (most + tiles - 1) // tiles
+        grid = op.arange(self.batch * tiles)
+        busy = grid.select(grid % tiles * size < counts[grid // tiles])
+        turns = op.Concat(busy, [0], axis=0).slice(0, op.Max(busy.size(0), 1))
+        examples = turns // tiles
+        starts = own.bounds[examples] + turns % tiles * size
 
         def turn(number: Symbol) -> _Result:
-            start = number * size
-            stop = start + size
-            return one_tile(queries[op.Min(op.Range(start, stop, 1), count - 1)], start, stop)
+            example, start = examples[number], starts[number]
+            low, high = own.bounds[example], op.Max(own.bounds[example + 1], 1)
+            i = own.tokens[op.Min(op.arange(size) + start, high - 1)]
+            if dilation is not None:
+                # Gaps only bring tokens closer in the list, so these hold all of the band.
+                right = 0 if pattern.causal else pattern.right + pattern.block - 1
+                low = op.Max(low, start - self._capped(pattern.left + pattern.block - 1))
+                high = op.Min(high, start + size + self._capped(right))
+            j = own.tokens.slice(low, op.Min(high, self.total))
+            if other is not None:
+                others = other.tokens.slice(other.bounds[example], other.bounds[example + 1])
+                j = op.Concat(j, others, axis=0)
+            tile = _Tile(example * self.length, heads, i, self._in_reach(i, j))
+            if dilation is None:
+                return self._softmax(tile, self.global_qkv, None)
+            return self._softmax(tile, self.qkv, self._in_band(tile, dilation))
 
-        out, lse = self._loop(tiles, turn)
-        rows = (tiles * size, heads.size(0))
-        return _Result(out.reshape(*rows, self.value_dim), lse.reshape(*rows))
+        out, lse = op.loop(turns.size(0), turn, [(self.dtype, 3), (self.dtype, 2)])
+        is_own = (op.arange(size) < (own.bounds[examples + 1] - starts).unsqueeze(1)).reshape(-1)
+        rows = (is_own.size(0), heads.size(0))
+        result = _Result(out.reshape(*rows, self.value_dim), lse.reshape(*rows))
+        return result, op.arange(is_own.size(0)).select(is_own)
 
-    def _in_order(self, lists: list[tuple[Symbol, _Result]], heads: Symbol) -> _Result:
-        """Each list's rows at their positions. The rest is padding, which gets a row 0."""
-        op, count = self.op, heads.size(0)
-        outs = [op.Expand(self._number(0), op.vector(1, count, self.value_dim))]
-        lses = [op.Expand(self._number(-math.inf), op.vector(1, count))]
-        source, first = op.Expand(0, op.vector(self.length)), op.constant(1)
-        for positions, result in lists:
-            source = op.ScatterElements(source, positions, op.arange(positions.size(0)) + first)
-            first = first + result.lse.size(0)
-            outs.append(result.out)
-            lses.append(result.lse)
-        return _Result(op.Concat(*outs, axis=0)[source], op.Concat(*lses, axis=0)[source])
-
-    def _tile(self, example: _Example, heads: Symbol, i: Symbol, j: Symbol) -> _Tile:
+    def _in_reach(self, i: Symbol, j: Symbol) -> Symbol:
         """Leaves out the keys of other documents than the queries', and those after them all."""
         op = self.op
-        if example.document is not None:
-            asked, answers = example.document[i], example.document[j]
+        if self.document is not None:
+            asked, answers = self.document[i], self.document[j]
             j = j.select((answers >= op.ReduceMin(asked)) & (answers <= op.ReduceMax(asked)))
-        if self.pattern.causal:
-            j = j.select(j <= op.ReduceMax(i))
-        return _Tile(example, heads, i, j)
+        return j.select(j <= op.ReduceMax(i)) if self.pattern.causal else j
 
     def _in_band(self, tile: _Tile, dilation: int) -> Symbol | None:
         """(T, K): whether the key is in the query's band, or global. None if all are."""
         pattern, i, j = self.pattern, tile.i.unsqueeze(1), tile.j
         if pattern.covers(MAX_LENGTH):
             return None
-        start = i if pattern.block == 1 else i - i % pattern.block
-        lowest = start - pattern.left * dilation
-        highest = start + (pattern.block - 1 + pattern.right * dilation)
+        start = i if pattern.block == 1 else i - (i - tile.first_token) % pattern.block
+        lowest = start - self._capped(pattern.left * dilation)
+        highest = start + self._capped(pattern.block - 1 + pattern.right * dilation)
         seen = (j >= lowest) & (j <= highest)
         if dilation > 1:
             seen = seen & (i % dilation).equals(j % dilation)
-        return seen if tile.example.is_global is None else seen | tile.example.is_global[j]
+        return seen if self.is_global is None else seen | self.is_global[j]
 
     def _softmax(self, tile: _Tile, qkv: _Projections, in_band: Symbol | None) -> _Result:
-        op, call, document = self.op, self.call, tile.example.document
+        op, call, document = self.op, self.call, self.document
         query = self._gather(qkv.query, tile, tile.i) * self.scale
-        scores = query @ self._gather(qkv.key, tile, tile.j).permute(0, 2, 1)  # (heads, T, K)
+        key = self._gather(qkv.key, tile, tile.j)
+        if self.dtype == ir.DataType.DOUBLE:  # ONNX Runtime 1.23 fuses a MatMul that it can't run.
+            scores = op.Einsum(query, key, equation="htd,hkd->htk")
+        else:
+            scores = query @ key.permute(0, 2, 1)  # (heads, T, K)
         if call.safe_softcap is not None:
             softcap = self._number(call.safe_softcap)
             scores = op.Tanh(scores / softcap) * softcap
@@ -217,16 +224,17 @@ class _Attention:
         if rules:
             # One addition to all heads is several times as fast as a Where on each.
             seen = functools.reduce(operator.and_, rules)
-            scores = scores + op.Where(seen, self._number(0), self._number(-math.inf))
+            scores = scores + op.Where(seen, self.zero, self.hidden)
 
         weights = op.Softmax(scores, axis=-1)
         out = weights @ self._gather(qkv.value, tile, tile.j)
-        row_max = op.ReduceMax(scores, [2])
         # The largest weight is exp(row_max - lse). ReduceLogSumExp would take as long as the rest.
-        lse = row_max - op.Log(op.ReduceMax(weights, [2]))
+        # The sum is 1 or NaN. OpenVINO's ReduceMax gives no NaN, nor the -inf of an empty row.
+        largest = op.ReduceMax(weights, [2]) / op.ReduceSum(weights, [2])
+        lse = op.ReduceMax(scores, [2]) - op.Log(largest)
         if biases:  # Each query sees itself, so only a bias can leave it no key.
-            is_empty = row_max.equals(self._number(-math.inf))
-            out, lse = op.Where(is_empty, self._number(0), out), op.Where(is_empty, row_max, lse)
+            is_empty = op.ReduceMin(scores.equals(self.hidden).to(ir.DataType.UINT8), [2]).to(BOOL)
+            out, lse = op.Where(is_empty, self.zero, out), op.Where(is_empty, self.hidden, lse)
         return _Result(out.permute(1, 0, 2), op.Squeeze(lse, [2]).permute(1, 0))
 
     def _biases(self, tile: _Tile) -> list[Symbol]:
@@ -255,26 +263,28 @@ class _Attention:
     def _content_term(self, side: Symbol, tile: _Tile, tokens: Symbol, bucket: Symbol) -> Symbol:
         """`side` is read as it lies, (B, H, N, C): it is too large to transpose."""
         op, heads = self.op, tile.heads
-        first = tile.example.first_token * self.heads + heads * self.length
+        first = tile.first_token * (self.heads - 1) + heads * self.length
         rows = side.reshape(-1, side.size(3))[first.unsqueeze(1) + tokens].to(self.dtype)
         index = op.Expand(bucket, op.vector(heads.size(0), 1, 1))
         return op.GatherElements(rows, index, axis=2)
 
     def _projections(self, qkv: QKV) -> _Projections:
         def rows(x: Symbol) -> _Rows:
-            return _Rows(x.permute(0, 2, 1, 3).reshape(-1, x.size(3)), x.size(1))
+            # Nothing else reads `x`: `optimize_model` drops a model's transposition with this one.
+            x = x.permute(0, 2, 1, 3)
+            return _Rows(x.reshape(-1, x.size(3)), [x.size(axis) for axis in range(4)])
 
         return _Projections(*(rows(self.op.input(x)) for x in qkv))
 
     def _gather(self, rows: _Rows, tile: _Tile, tokens: Symbol) -> Symbol:
         """(heads, tokens, D). A key head is read once for each query head that shares it."""
-        head = tile.heads // (self.heads // rows.heads)
-        index = (tokens + tile.example.first_token) * rows.heads + head.unsqueeze(1)
+        head = tile.heads // (self.heads // rows.sizes[2])
+        index = tokens * rows.sizes[2] + head.unsqueeze(1)
         return rows.flat[index].to(self.dtype)
 
-    def _loop(self, turns: Symbol, body: Callable[[Symbol], _Result]) -> _Result:
-        kinds = [Stacked(self.dtype, rank=3), Stacked(self.dtype, rank=2)]
-        return _Result(*self.op.loop(turns, body, kinds))
+    def _capped(self, distance: int) -> Symbol:
+        """OpenVINO computes int64 in 32 bits, where a token plus a huge window would overflow."""
+        return self.op.Min(self.length, min(distance, MAX_LENGTH))
 
     def _number(self, value: float) -> Symbol:
         return self.op.constant(value, self.dtype)

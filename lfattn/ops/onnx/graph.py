@@ -8,12 +8,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 # An int, or a list of them, stands for an int64 constant.
 Operand: TypeAlias = "Symbol | int | list[int]"
+Stacked: TypeAlias = tuple[ir.DataType, int]  # the dtype and rank of what a loop's turn gives
+BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 _numbers = itertools.count()  # A loop's body sees the names around it, so none may repeat.
 
 
@@ -70,13 +72,6 @@ class Symbol:
         return self.builder.node("Slice", self, vector(start), vector(stop))
 
 
-class Stacked(NamedTuple):
-    """What each turn of a loop gives for one output."""
-
-    dtype: ir.DataType
-    rank: int
-
-
 class Builder:
     """`op.Softmax(x, axis=-1)` adds that node to the graph, or to the loop now being written."""
 
@@ -86,7 +81,7 @@ class Builder:
     def __getattr__(self, op_type: str) -> Callable[..., Symbol]:
         return functools.partial(self.node, op_type)
 
-    def node(self, op_type: str, *inputs: Operand, **attributes: int | list[int]) -> Symbol:
+    def node(self, op_type: str, *inputs: Operand, **attributes: int | str | list[int]) -> Symbol:
         values = [self._symbol(x).value for x in inputs]
         (output,) = self._add(ir.node(op_type, values, attributes))
         return output
@@ -95,13 +90,13 @@ class Builder:
         assert isinstance(value, ir.Value)
         return Symbol(self, value)
 
-    def constant(self, value: float | list[int], dtype: ir.DataType = ir.DataType.INT64) -> Symbol:
+    def constant(self, value: float | list[int], dtype: ir.DataType = INT64) -> Symbol:
         (output,) = self._add(ir.node("Constant", [], {"value": ir.tensor(value, dtype=dtype)}))
         return output
 
     def vector(self, *entries: Symbol | int) -> Symbol:
         parts = [x.unsqueeze(0) if isinstance(x, Symbol) else [x] for x in entries]
-        return self.node("Concat", *parts, axis=0)
+        return self.node("Concat", *parts, axis=0) if len(parts) > 1 else self._symbol(*parts)
 
     def arange(self, stop: Symbol | int) -> Symbol:
         return self.node("Range", 0, stop, 1)
@@ -109,17 +104,27 @@ class Builder:
     def loop(
         self, turns: Symbol, body: Callable[[Symbol], Sequence[Symbol]], kinds: Sequence[Stacked]
     ) -> list[Symbol]:
-        """`body(turn)` for each turn, its outputs stacked. With no turns, their sizes are all 0."""
-        turn = ir.val(_name(), ir.DataType.INT64, [])
-        goes_on = ir.val(_name(), ir.DataType.BOOL, [])
+        """`body(turn)` for each turn, its outputs stacked.
+
+        There must be a turn: with none, OpenVINO keeps an earlier output. Loops must not nest: ONNX
+        Runtime's `optimize_model` deletes the values that only an inner one reads.
+        """
+        turn = ir.val(_name(), INT64, [])
+        goes_on = ir.val(_name(), BOOL, [])
         around, self._nodes = self._nodes, []
         outputs = [self.node("Identity", Symbol(self, goes_on)).value]
         outputs += [x.value for x in body(Symbol(self, turn))]
-        for output, kind in zip(outputs, [Stacked(ir.DataType.BOOL, 0), *kinds], strict=True):
-            output.dtype, output.shape = kind.dtype, ir.Shape([None] * kind.rank)
+        for output, (dtype, rank) in zip(outputs, [(BOOL, 0), *kinds], strict=True):
+            output.dtype, output.shape = dtype, ir.Shape([None] * rank)
         graph = ir.Graph([turn, goes_on], outputs, nodes=self._nodes, name=_name())
         self._nodes = around
-        inputs = [turns.value, self.constant(True, ir.DataType.BOOL).value]
+        # `optimize_model` also sorts nodes by their inputs alone. So the count, which no 0 or 1 can
+        # raise, depends on an entry of all that the body reads. A size might be folded away.
+        made = {turn, goes_on, *(x for node in graph for x in node.outputs)}
+        read = dict.fromkeys(x for node in graph for x in node.inputs if x not in made)
+        bits = [self.input(x).reshape(-1).slice(0, 1).to(BOOL).to(INT64) for x in read]
+        turns = self.ReduceMax(self.Concat(self.vector(turns), *bits, axis=0), keepdims=0)
+        inputs = [turns.value, self.constant(True, BOOL).value]
         return self._add(ir.node("Loop", inputs, {"body": graph}, num_outputs=len(kinds)))
 
     def _symbol(self, x: Operand) -> Symbol:
