@@ -28,6 +28,11 @@ test-newest: $(BIN)/uv
 	$(BIN)/uv pip install --python .venv-newest --upgrade --editable ".[test]"
 	.venv-newest/bin/$(PYTEST) $(ARGS)
 
+test-arm: .venv/tools-installed
+	LFATTN_TEST_MODE=arm $(BIN)/pytest -q -k "tvm or neon" compile_tests/arm \
+		compile_tests/semantics/test_properties.py compile_tests/semantics/test_diagonal_mm.py \
+		compile_tests/stress/test_edges.py $(ARGS)
+
 mutations: .venv/tools-installed
 	$(BIN)/python -m compile_tests.mutations $(ARGS)
 

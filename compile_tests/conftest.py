@@ -4,6 +4,7 @@ import tempfile
 
 # Test processes share the cores, so their idle threads must not spin. torch reads this on import.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 import torch
