@@ -25,7 +25,7 @@ test-oldest: .venv-oldest/installed
 # Resolves anew each time. uv reads none of pip's settings, so a cap there doesn't hold it back.
 test-newest: $(BIN)/uv
 	$(BIN)/uv venv --allow-existing --seed --python $(BIN)/python .venv-newest
-	$(BIN)/uv pip install --python .venv-newest --upgrade --editable ".[test]"
+	$(BIN)/uv pip install --compile-bytecode --python .venv-newest --upgrade --editable ".[test]"
 	.venv-newest/bin/$(PYTEST) $(ARGS)
 
 test-arm: .venv/tools-installed
@@ -76,5 +76,5 @@ $(BIN)/uv: | .venv/tools-installed
 # uv can resolve to the lower bounds in pyproject.toml, and pip can't.
 .venv-oldest/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --clear --seed --python $(OLDEST_PYTHON) .venv-oldest
-	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct --editable ".[test]"
+	$(BIN)/uv pip install --compile-bytecode --python .venv-oldest --resolution lowest-direct --editable ".[test]"
 	touch $@

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from lfattn.core.table import format_table
 @torch.no_grad()
 def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
     base, length = dataclasses.replace(base, device="cpu", dtype="float32"), 2 * base.length
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     settings = {"num_hidden_layers": 3} | settings
     stock = encoders.build("bert", base, max_position_embeddings=length, **settings)
     both = {"patched": lfattn.patch(copy.deepcopy(stock), window=base.window), "stock": stock}

@@ -88,6 +88,15 @@ def loading_projections():
     loading(global_projections=True)
 
 
+def pushing():
+    import lfattn
+    from compile_tests.models.test_like_stock import mock_hub
+
+    with tempfile.TemporaryDirectory() as folder, mock_hub(None, asked := []):
+        lfattn.patch(tiny("bert")).save_pretrained(folder, push_to_hub=True)
+    assert "model.safetensors" in asked[1][0]
+
+
 def compiled():
     def run(model, inputs):
         return torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs)[0]

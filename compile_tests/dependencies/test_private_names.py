@@ -35,6 +35,8 @@ NAMES = {
     "_fsdp_wrapped_module": {"wrapped": "torch"},
     "_attn_implementation": {"training": "transformers", "loading": "transformers"},
     "_adjust_missing_and_unexpected_keys": {"loading_projections": "transformers"},
+    "_upload_modified_files": {"pushing": "transformers"},
+    "_experts_implementation": {},  # the saved guard, which then no longer survives a stock save
 }
 # The private modules in which some of them lie.
 MODULES = {
@@ -54,7 +56,7 @@ OWN = re.compile(
 
 
 def private_words(file):
-    """Those that it reaches by attribute, import or string, and doesn't define itself."""
+    """Those that it reaches by attribute, import, keyword or string, and doesn't define itself."""
     used, defined = set(), set(NAMED_TUPLE)
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Attribute):
@@ -65,6 +67,8 @@ def private_words(file):
             used.update(".".join(paths).split("."))
         elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:]+", str(node.value)):
             used.update([] if "::" in str(node.value) else re.split("[.:]", str(node.value)))
+        elif isinstance(node, ast.keyword):
+            used.add(node.arg or "")
         elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.Name):
             defined.add(node.id if isinstance(node, ast.Name) else node.name)
     return {x for x in used - defined if re.match("_[a-zA-Z]", x) and not OWN.match(x)}

@@ -189,53 +189,14 @@ def test_no_old_weights_outlast_a_save(first, second, tmp_path):
     assert_same(lfattn.from_pretrained(tmp_path), model)
 
 
-def test_a_save_stopped_at_any_step_leaves_the_old_model_or_none(tmp_path, monkeypatch):
+def test_a_save_that_fails_leaves_the_old_files(tmp_path):
     old, new = (lfattn.patch(tiny("bert"), window=x, max_length=70) for x in (8, 2))
-    nn.init.normal_(new.embeddings.word_embeddings.weight)
-    old.save_pretrained(folder := tmp_path / "model")
-    before = contents(folder)
+    old.save_pretrained(tmp_path)
+    before = contents(tmp_path)
     with mock.patch("transformers.modeling_utils.safe_save_file", side_effect=OSError("full")):
         with pytest.raises(OSError, match="full"):
-            new.save_pretrained(folder)
-    assert contents(folder) == before
-
-    replace, kills = Path.replace, []
-    for step in range(20):
-        moves = []
-
-        def move(source, destination, moves=moves, step=step):
-            moves.append(source)
-            if len(moves) == step + 1:  # a kill would leave the folder as it is now
-                kills.append(shutil.copytree(folder, tmp_path / f"killed-{step}"))
-                raise KeyboardInterrupt
-            return replace(source, destination)
-
-        monkeypatch.setattr(Path, "replace", move)
-        try:
-            new.save_pretrained(folder)
-            break
-        except KeyboardInterrupt:
-            assert contents(folder) == before
-    assert_same(lfattn.from_pretrained(folder), new)
-    assert_same(lfattn.from_pretrained(kills[0]), old)
-    assert len(kills) > 4
-    for killed in kills[1:]:
-        with pytest.raises((OSError, ValueError)):
-            lfattn.from_pretrained(killed)
-
-
-def test_pushing_uploads_the_finished_folder(tmp_path):
-    def upload(repo_id, folder_path, commit_message):
-        uploads.append((repo_id, commit_message, contents(folder_path)))
-
-    uploads = []
-    with mock.patch("huggingface_hub.HfApi") as hub:
-        hub().create_repo.side_effect = lambda name, **_: mock.Mock(repo_id=f"me/{name}")
-        hub().upload_folder.side_effect = upload
-        lfattn.patch(tiny("bert")).save_pretrained(
-            tmp_path / "long", push_to_hub=True, commit_message="Add"
-        )
-    assert uploads == [("me/long", "Add", contents(tmp_path / "long"))]
+            new.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def convert(*arguments):

@@ -6,9 +6,10 @@ import transformers.modeling_utils  # noqa: F401
 from lfattn.hf.api import patch, unpatch
 from lfattn.hf.collating import Collator, question_mask
 from lfattn.hf.description import describe
+from lfattn.hf.pretrained import from_pretrained
+from lfattn.hf.runtime.pickling import restore
 from lfattn.hf.sharding import shard_sequence
 from lfattn.hf.storage import pickles
-from lfattn.hf.storage.loading import from_pretrained
 from lfattn.hf.storage.stub import SavedConfig
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "from_pretrained",
     "patch",
     "question_mask",
+    "restore",
     "shard_sequence",
     "unpatch",
 ]

@@ -1,15 +1,27 @@
-"""`patch` and `unpatch`. All that can fail happens before the first change to the model."""
+"""`patch` and `unpatch`. One that fails leaves the model as it was."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from lfattn.core.pattern import Dilation, Window
-from lfattn.hf.patching import advice, defaults, entry, probe, tokenizers
+from lfattn.hf.patching import (
+    adapter_patches,
+    advice,
+    defaults,
+    entry,
+    held_configs,
+    probe,
+    tokenizers,
+)
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.search import targets
+from lfattn.hf.patching.target import Target
+from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime.settings import Exceptions
 from lfattn.hf.runtime.subclass import Inputs
 
@@ -80,20 +92,23 @@ def patch(
         probe.verify(target, plans[-1].settings)
     for message in dict.fromkeys(x for plan in plans for x in advice.about(plan)):
         warnings.warn(message, stacklevel=2)
-    for plan in plans:
-        plan.apply()
-    for each in all_tokenizers:
-        _lengthen(each, plans, max_length is not None)
+    with _changing(model, found, *all_tokenizers):
+        for plan in plans:
+            plan.apply()
+        tokenizers.lengthen(all_tokenizers, plans, max_length is not None)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Restore stock attention and the length limits, dropping the weights that `patch` added."""
-    for target, heads in targets(model):
-        if target.state is not None or hasattr(target.model.config, entry.KEY):
+    found = targets(model)
+    patched = [x for x in found if x[0].state is not None or hasattr(x[0].model.config, entry.KEY)]
+    with _changing(model, patched):
+        for target, heads in patched:
             target.check_unwrapped()
             resize = target.tables.resized(target.stock_length, 1)
             resize(strip(target, heads))
+    for target, _ in patched:
         if target.state is not None:
             for tokenizer in tokenizers.held_by(model):
                 shorter = min(tokenizer.model_max_length, target.stock_length or defaults.LENGTH)
@@ -102,14 +117,16 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def _lengthen(tokenizer: tokenizers.Tokenizer, plans: list[Plan], was_asked: bool) -> None:
-    lengths = []
-    for plan in plans:
-        target, settings, now = plan.target, plan.settings, tokenizer.model_max_length
-        before = now if target.state is None else settings.tokenizer_length or now
-        found = tokenizers.remember(target.encoder, tokenizer, before)
-        if settings.max_length is not None:
-            reach = None if target.tables.limit is None else settings.stock_length
-            lengths.append(tokenizers.new_length(found, settings.max_length, reach, was_asked))
-    if lengths:
-        tokenizer.model_max_length = min(lengths)
+@contextlib.contextmanager
+def _changing(
+    model: nn.Module, found: list[tuple[Target, list[PreTrainedModel]]], *others: object
+) -> Iterator[None]:
+    """What holds a model's patch follows the block's change, and if that fails nothing changes."""
+    models = [x for target, heads in found for x in (target.model, *heads)]
+    held = held_configs.held_by(model, models)
+    with all_or_nothing([model, *models], *others), contextlib.ExitStack() as stack:
+        for each in models:
+            stack.enter_context(adapter_patches.kept(each))
+        yield
+    for config in held:
+        config.update()

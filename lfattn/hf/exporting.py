@@ -17,26 +17,46 @@ from lfattn.hf.runtime.subclass import signature_of
 class _Named(nn.Module):
     """Takes the inputs in one order, and gives the outputs that are single tensors."""
 
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
+    def __init__(
+        self, model: nn.Module, names: list[str], pooling: nn.Module | None, has_pooler: bool
+    ) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self.pooling = model, names, pooling
+        # Beside a sentence's vector, the pooler's has the same shape and nothing to do with it.
+        self.hidden = () if has_pooler and pooling is None else ("pooler_output",)
 
     def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
-        found = self.model(**dict(zip(self.names, inputs, strict=True)), return_dict=True)
-        return {name: x for name, x in found.items() if isinstance(x, Tensor)}
+        given = dict(zip(self.names, inputs, strict=True))
+        found = self.model(**given, return_dict=True)
+        outputs = {k: x for k, x in found.items() if isinstance(x, Tensor) and k not in self.hidden}
+        if self.pooling is not None:
+            features = self.pooling(given | {"token_embeddings": found["last_hidden_state"]})
+            outputs["sentence_embedding"] = features["sentence_embedding"]
+        return outputs
 
 
-def to_onnx(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> str:
-    """Of a seq2seq model, the encoder alone. May change its dtype. Says what the file holds."""
+def to_onnx(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    path: Path,
+    pooling: nn.Module | None = None,
+    has_pooler: bool = True,
+) -> str:
+    """Of a seq2seq model, the encoder alone. May change its dtype. Says what the file holds.
+
+    `pooling` is a Sentence Transformers model's modules after the first.
+    """
     target = Target(model)
     if not target.family.text:
         raise ValueError("--onnx exports text models only. For this one, use torch.onnx.export.")
     widened = model.dtype == torch.bfloat16  # for which ONNX Runtime has few kernels
     if widened:
         model.float()
-    part = target.encoder if model.config.is_encoder_decoder else model
+    is_seq2seq = model.config.is_encoder_decoder
+    part = target.encoder if is_seq2seq or pooling is not None else model
     inputs = _example(target, tokenizer, part)
-    named, tensors = _Named(part, list(inputs)).eval(), list(inputs.values())
+    pooling = None if pooling is None else pooling.to(model.dtype)
+    named, tensors = _Named(part, [*inputs], pooling, has_pooler).eval(), [*inputs.values()]
     axes = ("batch", "choices", "length") if tensors[0].dim() == 3 else ("batch", "length")
     with torch.no_grad():
         outputs = list(named(tensors))
@@ -51,7 +71,7 @@ def to_onnx(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Pa
             output_names=outputs,
             dynamic_shapes=([dict(enumerate(axes))] * len(tensors),),
         )
-    whose = "" if part is model else "is the encoder alone. It "
+    whose = "is the encoder alone. It " * is_seq2seq
     whose += "is in float32, and " * widened
     return f"{whose}takes {', '.join(inputs)}, and gives {', '.join(outputs)}"
 

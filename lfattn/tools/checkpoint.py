@@ -12,25 +12,26 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from lfattn import hf
 from lfattn.core.errors import UnsupportedModelError
+from lfattn.hf import pretrained
 from lfattn.hf.patching import entry
 from lfattn.hf.patching.search import patched_parts
 from lfattn.hf.runtime.settings import PATTERN_OPTIONS
-from lfattn.hf.storage import formats, loading
+from lfattn.hf.storage import formats, staging
 
 _CONFIG, _ADAPTER, _MODULES = "config.json", "adapter_config.json", "modules.json"
 _SHOWN = (*PATTERN_OPTIONS, "max_length", "trained_length", "full_length")
 
 
 def describe(folder: Path, trust_remote_code: bool) -> str:
-    loading.check_folder(folder)
+    pretrained.check_folder(folder)
     lines = []
     if (folder / _MODULES).exists():
-        modules = _sentence_modules(folder / _MODULES)
+        modules = sentence_modules(folder / _MODULES)
         lines.append(f"Sentence Transformers model: {', '.join(kind for kind, _ in modules)}")
         folder /= next((path for kind, path in modules if kind.endswith("Transformer")), "")
     if (folder / _ADAPTER).exists():
         try:
-            lines += _adapter(_read(folder / _ADAPTER))
+            lines += _adapter(read(folder / _ADAPTER))
         except (AttributeError, TypeError) as error:
             raise ValueError(f"{folder / _ADAPTER} is damaged: {error}.") from error
     elif (folder / _CONFIG).exists():
@@ -39,10 +40,10 @@ def describe(folder: Path, trust_remote_code: bool) -> str:
         inner = sorted({x.parent.name for x in folder.glob(f"*/{_CONFIG}")})
         fix = f"Try {folder / inner[0]}." if inner else "Give a folder that save_pretrained wrote."
         raise ValueError(f"{folder} has no {_CONFIG} and no {_ADAPTER}. {fix}")
-    return "\n".join([*lines, _weights(folder), *_tokenizer(folder)])
+    return "\n".join([*lines, weights(folder), *_leftovers(folder), *_tokenizer(folder)])
 
 
-def _read(path: Path, kind: type = dict) -> Any:
+def read(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -52,10 +53,10 @@ def _read(path: Path, kind: type = dict) -> Any:
     return content
 
 
-def _sentence_modules(path: Path) -> list[tuple[str, str]]:
+def sentence_modules(path: Path) -> list[tuple[str, str]]:
     """Each one's class and folder."""
     try:
-        return [(x["type"].rpartition(".")[2], str(x["path"])) for x in _read(path, list)]
+        return [(x["type"].rpartition(".")[2], str(x["path"])) for x in read(path, list)]
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged: each module needs a type and a path.") from error
 
@@ -76,7 +77,7 @@ def _adapter(config: entry.Entry) -> Iterator[str]:
 
 
 def _model(folder: Path, trust_remote_code: bool) -> Iterator[str]:
-    saved = _read(folder / _CONFIG)
+    saved = read(folder / _CONFIG)
     has_code = any(name.startswith("AutoModel") for name in saved.get("auto_map") or ())
     if has_code and not trust_remote_code:
         raise ValueError(f"{folder} has model code of its own. To run it, add --trust-remote-code.")
@@ -105,7 +106,7 @@ def _model(folder: Path, trust_remote_code: bool) -> Iterator[str]:
 
 def _without_weights(config: PreTrainedConfig, has_code: bool) -> torch.nn.Module:
     try:
-        kind: Any = loading.class_for(config)
+        kind: Any = pretrained.class_for(config)
     except ValueError:  # a head of the user's own, which has no part in attention
         kind = AutoModel
     with torch.device("meta"):
@@ -117,7 +118,7 @@ def _without_weights(config: PreTrainedConfig, has_code: bool) -> torch.nn.Modul
     return model
 
 
-def _weights(folder: Path) -> str:
+def weights(folder: Path) -> str:
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("*_model*.bin")])
     for path in (x for x in files if x.suffix == ".safetensors"):
         try:
@@ -126,10 +127,15 @@ def _weights(folder: Path) -> str:
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged: {error}.") from error
     for index in folder.glob("*.index.json"):
-        if missing := set(_read(index).get("weight_map", {}).values()) - {x.name for x in files}:
+        if missing := set(read(index).get("weight_map", {}).values()) - {x.name for x in files}:
             raise ValueError(f"{folder} lacks {min(missing)}, which {index.name} names.")
     sizes = [f"{path.name} ({path.stat().st_size / 1e6:.1f} MB)" for path in files]
     return f"Weights: {', '.join(sizes) or 'none'}"
+
+
+def _leftovers(folder: Path) -> Iterator[str]:
+    for left in folder.glob(f"{staging.PREFIX}*"):
+        yield f"{left.name} is from a save that is running or was killed. The next one removes it."
 
 
 def _tokenizer(folder: Path) -> Iterator[str]:
@@ -138,7 +144,7 @@ def _tokenizer(folder: Path) -> Iterator[str]:
         ("sentence_bert_config.json", "max_seq_length"),
         ("tokenizer_config.json", "model_max_length"),
     ):
-        limit = _read(folder / name).get(key) if (folder / name).exists() else None
+        limit = read(folder / name).get(key) if (folder / name).exists() else None
         if isinstance(limit, int) and limit < LARGE_INTEGER:
             yield f"Truncation: at {limit} tokens, by {name}"
             return

@@ -13,6 +13,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from lfattn.hf.models import albert, big_bird, deberta, longformer, position_tables, relative_bias
 from lfattn.hf.models import own_attention as own
 from lfattn.hf.runtime.family import FAMILIES, Family, Reach, Table
+from lfattn.hf.runtime.pickling import ROLES
 from lfattn.hf.runtime.subclass import Around, Inputs
 
 
@@ -197,6 +198,10 @@ for _until, _forward, _classes in (
     for _type, _prefix in _classes.items() if _until > _RELEASE else ():
         _row = FAMILIES[_type]
         FAMILIES[_type] = _row._replace(attention=(f"{_prefix}Attention",), forward=_forward)
+
+for _type, _row in FAMILIES.items():
+    _parts = {"attention": _row.forward, "table": _row.table and _row.table.forward, **_row.methods}
+    ROLES |= {f"{_type}: {k}": f"{x.__module__}:{x.__name__}" for k, x in _parts.items() if x}
 
 REFUSED = {
     "bros": "its scores depend on the boxes of every pair of tokens",

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
+from lfattn.hf.runtime.transformers_private import EXPERTS, set_implementation, stock_implementation
 
 FORMAT_VERSION = 2
 KEY = "lfattn"
@@ -17,6 +18,7 @@ LOAD_GUARD = (
 )
 # A caller may well override the first, but hardly both.
 GUARDED = ("attn_implementation", "experts_implementation")
+_KEPT_GUARD = "lfattn_guard"
 
 Entry = dict[str, Any]  # JSON
 
@@ -32,7 +34,40 @@ def of_encoder(target: Target) -> Entry:
 
 def attach(config: PreTrainedConfig, entry: Entry) -> None:
     """For models that are built from this config. It is worked out afresh before each use."""
-    vars(config).update({KEY: entry, **dict.fromkeys(GUARDED, LOAD_GUARD)})
+    vars(config)[KEY] = entry
+
+
+def guards(config: PreTrainedConfig) -> Entry:
+    """What a saved config holds beside the entry, so that stock transformers can't build it.
+
+    Saving it again without lfattn drops the first two, but keeps the alias and what it points to.
+    """
+    alias = {"attribute_map": type(config).attribute_map | {EXPERTS: _KEPT_GUARD}}
+    return dict.fromkeys((*GUARDED, _KEPT_GUARD), LOAD_GUARD) | alias
+
+
+def remove(settings: Entry) -> None:
+    """Takes the entry and the guards out of a config's attributes, or out of its JSON."""
+    if _KEPT_GUARD in settings:
+        settings.pop("attribute_map", None)
+    for name in (KEY, _KEPT_GUARD, *(x for x in GUARDED if is_guard(settings.get(x)))):
+        settings.pop(name, None)
+
+
+def _read(config: PreTrainedConfig) -> object:
+    if KEY not in vars(config):
+        raise AttributeError(f"{type(config).__name__!r} object has no attribute {KEY!r}")
+    return vars(config)[KEY]
+
+
+def _write(config: PreTrainedConfig, entry: Entry) -> None:
+    """Comes before its validators, which refuse `output_attentions` beside the guard."""
+    attach(config, entry)
+    if is_guard(stock_implementation(config)):
+        set_implementation(config, None)
+
+
+ATTRIBUTE = property(_read, _write, lambda config: vars(config).__delitem__(KEY))
 
 
 def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTrainedConfig:
@@ -41,11 +76,9 @@ def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTr
     A model that is already built needs an `implementation` named, or it would make no masks.
     """
     settings = vars(config)
-    settings.pop(KEY, None)
+    remove(settings)
     for name, x in list(settings.items()):
-        if name in GUARDED and is_guard(x):
-            del settings[name]
-        elif any(kind in name for kind in GUARDED) and (is_guard(x) or x == IMPLEMENTATION):
+        if any(kind in name for kind in GUARDED) and (is_guard(x) or x == IMPLEMENTATION):
             settings[name] = implementation  # where the config keeps what it was built with
         elif isinstance(x, PreTrainedConfig):
             detach(x, implementation)

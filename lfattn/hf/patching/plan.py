@@ -1,4 +1,4 @@
-"""A patch, worked out in full before it is applied, so that applying it can't fail."""
+"""A patch, worked out in full before it is applied, so that a refusal changes nothing."""
 
 import copy
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ class Plan:
         if family.switch is not None:
             family.switch(target.encoder, True)
 
-        spare = None if tables.limit is None else (tables.size or 0) - tables.limit
+        spare = None if tables.limit is None else tables.spare
         state = State(
             settings=self.settings,
             row=target.row,
@@ -84,6 +84,7 @@ class Plan:
             is_absolute=tables.is_absolute,
             spare_positions=spare,
             added_projections=any(self.projections),
+            table=tables.own,
         )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:
@@ -181,7 +182,8 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
         if _holds_config(module):
             vars(module)["config"] = config_view.viewed(vars(module)["config"])
 
-    copies: dict[int, object] = {}
+    # A patched encoder's config is a copy already, which a wrapper may have come to hold.
+    copies: dict[int, object] = {id(target.config): target.config} if target.state else {}
     for module in dict.fromkeys(module for model in models for module in model.modules()):
         # A view that is left belongs to another encoder, patched on its own.
         if _holds_config(module) and not subclass.is_extended(module.config):

@@ -75,6 +75,11 @@ def holders_of(module: nn.Module) -> list[nn.Module]:
     return holders
 
 
+def wrappers_of(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules that hold it, or else itself."""
+    return [x for holder in holders_of(module) for x in wrappers_of(holder)] or [module]
+
+
 def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The outermost models that this one is the only encoder of, or else itself.
 

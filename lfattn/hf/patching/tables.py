@@ -1,6 +1,7 @@
 """Grows and shrinks what limits an encoder's length: position tables, and buffers beside them."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from lfattn.core.dependencies import changed
 from lfattn.core.torch_private import WRAPPED
 from lfattn.hf.patching import offload
 from lfattn.hf.runtime.family import Family
+from lfattn.hf.runtime.state import State
 
 _TABLES = (
     "position_embeddings",
@@ -32,13 +34,16 @@ class Tables:
         decoder: nn.Module | None,
         config: PreTrainedConfig,
         family: Family,
+        state: State | None,
     ) -> None:
         self.setting = family.length
         self.size: int | None = getattr(config, family.length, None) if family.text else None
         parts = [encoder, decoder] if family.length == "max_position_embeddings" else [encoder]
         parts = [] if self.size is None else parts
-        found = [[] if part is None else list(_tables_in(part, self.size or 0)) for part in parts]
-        self.tables = [table for tables in found for table in tables]
+        # A patched encoder knows its table, also if that has been given another number of rows.
+        known = state.table[0] if state and state.table else None
+        found = [_tables_in(x, self.size or 0, known if x is encoder else None) for x in parts]
+        self.tables = [table for tables in found for table in tables.values()]
         modules = [module for part in parts if part is not None for module in part.modules()]
         self.generated = [module for module in modules if hasattr(type(module), "make_weights")]
         self.buffers = [
@@ -48,12 +53,21 @@ class Tables:
             if name in _BUFFERS and x.shape[-1] == self.size
         ]
 
-        own = found[0][0] if found and found[0] else None
+        own_name, own = next(iter(found[0].items() if found else ()), ("", None))
         # Positions may start after the padding token's id, or after a fixed offset.
         self.first = _first(own or next(iter(self.generated), None))
         self.length = self.size if self.buffers else None
         if own is not None:
             self.length = _row_count(own) - self.first - getattr(own, "offset", 0)
+        self.own = (
+            None
+            if own is None
+            else (unwrapped(own_name, WRAPPED | _ADAPTED), _row_count(own) - (self.length or 0))
+        )
+        # How far the config's length exceeds the longest input.
+        self.spare = (self.size or 0) - (self.length or 0)
+        if state and state.table and state.spare_positions is not None:
+            self.spare = state.spare_positions
         self.is_absolute = (own is not None or bool(self.generated)) and not family.relative
         capped = own is not None if family.capped is None else family.capped
         self.limit = self.length if capped else None
@@ -61,26 +75,34 @@ class Tables:
         rope = getattr(config, "rope_parameters", None) or {}
         self.can_grow = rope.get("rope_type", "default") == "default"
 
+    @property
+    def was_replaced(self) -> bool:
+        """By a table of another length, with no word to the config."""
+        return self.length is not None and self.size != self.length + self.spare
+
     def resized(self, length: int | None, period: int) -> Callable[[PreTrainedConfig], None]:
         """Works out the new tables. Returns the step that installs them and updates a config."""
         growth = length - self.length if length and self.length else 0
-        if growth == 0:
+        if growth == 0 and not self.was_replaced:
             return lambda config: None
-        weights = [_rows(table, _row_count(table) + growth, period) for table in self.tables]
+        size = (self.length or 0) + growth + self.spare
+        more = size - (self.size or 0)  # for those that still fit the config
+        counts = [_row_count(x) + (more if at else growth) for at, x in enumerate(self.tables)]
+        weights = [_rows(x, count, period) for x, count in zip(self.tables, counts, strict=True)]
 
         def install(config: PreTrainedConfig) -> None:
-            size = getattr(config, self.setting) + growth
             setattr(config, self.setting, size)
             for table, weight in zip(self.tables, weights, strict=True):
                 table.weight = nn.Parameter(weight, table.weight.requires_grad)
                 offload.keep_resident(table)
                 for name in {"num_embeddings", "num_", "max_length"} & set(vars(table)):
-                    vars(table)[name] += growth
+                    is_rows = name == "num_embeddings"
+                    vars(table)[name] = len(weight) if is_rows else vars(table)[name] + more
                 if hasattr(table, "weight_integer"):
                     table.weight_integer = torch.zeros_like(weight)
             for module in self.generated:
                 rows, width = module.get_buffer("weights").shape
-                module.make_weights(rows + growth, width, getattr(module, "padding_idx", None))  # type: ignore[operator]
+                module.make_weights(rows + more, width, getattr(module, "padding_idx", None))  # type: ignore[operator]
             for module, name in self.buffers:
                 old = getattr(module, name)
                 new = torch.arange(size, device=old.device) * (name == "position_ids")
@@ -104,15 +126,18 @@ def check_wrappers(model: nn.Module) -> None:
                     raise changed("torch", f"lfattn doesn't know this {type(module).__name__}")
 
 
-def _tables_in(part: nn.Module, size: int) -> Iterator[nn.Embedding]:
+def _tables_in(part: nn.Module | None, size: int, known: str | None) -> dict[str, nn.Embedding]:
     """Those that the config's length sizes. A user's own may go by the same name."""
-    for name, module in part.named_modules():
-        is_named = unwrapped(name, WRAPPED | _ADAPTED).rpartition(".")[2] in _TABLES
+    found: dict[str, Any] = {}
+    for name, module in () if part is None else part.named_modules():
+        plain = unwrapped(name, WRAPPED | _ADAPTED)
+        is_named = plain.rpartition(".")[2] in _TABLES
         own = dict(module.named_parameters(recurse=False)) if is_named else {}
         if is_named and ("weight" in own or isinstance(module, nn.Embedding)):
-            spare = _row_count(module) - size
-            if 0 <= spare <= _MOST_RESERVED or hasattr(module, "get_embedding"):
-                yield module
+            fits = 0 <= _row_count(module) - size <= _MOST_RESERVED
+            if fits or plain == known or hasattr(module, "get_embedding"):
+                found[name] = module
+    return found
 
 
 def _row_count(table: nn.Embedding) -> int:

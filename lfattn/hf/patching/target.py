@@ -49,7 +49,7 @@ class Target:
         self._check()
         tied = decoder is not None and getattr(decoder, "config", model.config) is self.config
         self.decoder = decoder if tied else None
-        self.tables = Tables(self.encoder, self.decoder, self.config, self.family)
+        self.tables = Tables(self.encoder, self.decoder, self.config, self.family, self.state)
         length = self.tables.length
         stock = self.state.settings.stock_length if self.state else length
         self.stock_length = min(stock, length) if stock and length else stock

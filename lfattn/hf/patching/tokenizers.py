@@ -1,12 +1,13 @@
 """The length at which a model's tokenizers truncate follows the patch."""
 
 import weakref
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Protocol, runtime_checkable
 
 from torch import nn
 
 from lfattn.core.checks import MAX_LENGTH
+from lfattn.hf.patching.plan import Plan
 
 
 @runtime_checkable
@@ -42,7 +43,7 @@ def held_by(model: nn.Module) -> list[Tokenizer]:
     return [x for x in found if isinstance(x, Tokenizer)]
 
 
-def remember(encoder: nn.Module, tokenizer: Tokenizer, length: int) -> int:
+def _remember(encoder: nn.Module, tokenizer: Tokenizer, length: int) -> int:
     """Returns the length that it had before the first patch."""
     known = _passed.setdefault(encoder, [])
     if not any(other is tokenizer for other, _ in known):
@@ -55,7 +56,21 @@ def restore(encoder: nn.Module) -> None:
         tokenizer.model_max_length = length
 
 
-def new_length(found: int, wanted: int, reach: int | None, was_asked: bool) -> int:
+def lengthen(given: list[Tokenizer], plans: Sequence[Plan], was_asked: bool) -> None:
+    for tokenizer in given:
+        lengths = []
+        for plan in plans:
+            target, settings, now = plan.target, plan.settings, tokenizer.model_max_length
+            before = now if target.state is None else settings.tokenizer_length or now
+            found = _remember(target.encoder, tokenizer, before)
+            if settings.max_length is not None:
+                reach = None if target.tables.limit is None else settings.stock_length
+                lengths.append(_new_length(found, settings.max_length, reach, was_asked))
+        if lengths:
+            tokenizer.model_max_length = min(lengths)
+
+
+def _new_length(found: int, wanted: int, reach: int | None, was_asked: bool) -> int:
     """Never less than the stock model could `reach` with the length that was `found`."""
     if found > MAX_LENGTH and reach is None:  # transformers' mark for no limit
         return wanted if was_asked else found

@@ -8,6 +8,7 @@ import inspect
 
 from transformers import PreTrainedConfig
 
+from lfattn.hf.runtime.pickling import restore
 from lfattn.hf.runtime.subclass import is_extended, lookalike, once_each
 from lfattn.hf.runtime.transformers_private import CHOICE, set_implementation, stock_implementation
 
@@ -53,7 +54,7 @@ def _view_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
     members = {
         "__slots__": ("_lfattn_viewed",),
         "__new__": lambda cls, *args, **settings: stock(*args, **settings),
-        "__reduce_ex__": lambda self, protocol: (view_of, (self._lfattn_viewed,)),
+        "__reduce_ex__": lambda self, protocol: (restore, ("config", {"config": viewed(self)})),
         "__copy__": copy_of,
         "__eq__": lambda self, other: self._lfattn_viewed == viewed(other),
         CHOICE: property(lambda self: IMPLEMENTATION, choose),

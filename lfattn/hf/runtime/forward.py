@@ -31,6 +31,7 @@ _HEAD_CALLS = Slot()
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """Also stands around a subclass's `forward` that calls the encoder's through `super()`."""
     input_checks.refuse_old_exporter()
+    input_checks.warn_of_adapters(head)
     names, takes_any, is_foreign = stock.signature
     family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), UNKNOWN)
     if family.read_head is not None and not is_foreign:
@@ -58,6 +59,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
 def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCall, Inputs]:
     """Checks the input. Returns the call, and the arguments for the stock `forward`."""
     input_checks.refuse_old_exporter()
+    input_checks.warn_of_adapters(encoder)
     state: State = getattr(encoder, STATE)
     family, (names, _, is_foreign) = state.family, stock.signature
     _take_from_head(inputs)
@@ -131,10 +133,16 @@ def _take_from_head(inputs: Inputs) -> None:
 def _checked(
     encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None, by_value: bool
 ) -> Tensor | None:
-    """Sees that all positions exist. The config follows the table when that is resized."""
+    """Sees that all positions exist. The table may have been resized or replaced since."""
     if state.spare_positions is None:
         return placed
     limit = getattr(encoder.config, state.family.length) - state.spare_positions
+    if state.table is not None:
+        weight: object = encoder
+        for name in (*state.table[0].split("."), "weight"):
+            weight = getattr(weight, name, None)
+        if isinstance(weight, Tensor) and weight.dim() == 2:  # a sharded model's may be flat
+            limit = min(limit, weight.shape[0] - state.table[1])
     if placed is not None and by_value:
         return input_checks.checked_positions(placed, limit + state.first_position)
     input_checks.check_length(tokens, limit)

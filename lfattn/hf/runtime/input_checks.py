@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lfattn.backends.common import capture
 from lfattn.core import torch_private
 from lfattn.core.call import Masks
-from lfattn.hf.runtime.state import State
+from lfattn.hf.runtime.state import OTHER_PATCHES, State, active_adapters, other_patch
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.onnx import exporters
 
@@ -117,6 +117,13 @@ def warn_of_packing(inputs: Inputs, masks: Masks, state: State) -> None:
             "Pass seq_idx= too, as lfattn.Collator does.",
             stacklevel=2,
         )
+
+
+def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
+    others = None if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES)
+    for name in active or active_adapters(model) if others else ():
+        if name in (others or ()):
+            warnings.warn(other_patch(name), stacklevel=2)
 
 
 def real_tokens(mask: Tensor, may_wait: bool) -> Tensor | None:

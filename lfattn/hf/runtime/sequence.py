@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from lfattn.core.call import QKV, Call, ContentBias
 from lfattn.core.layout import head_strides
 from lfattn.core.nested import each
-from lfattn.hf.runtime import forward, input_checks, positions
+from lfattn.hf.runtime import forward, input_checks, pickling, positions
 from lfattn.hf.runtime.state import SHARDING
 from lfattn.hf.runtime.subclass import Inputs, Stock, forwards_of, names_used
 from lfattn.ops.functional import compute
@@ -30,6 +30,9 @@ _TABLE_SIZES = {"input_ids": "vocab_size", "token_type_ids": "type_vocab_size"}
 class Sharding(NamedTuple):
     mesh: DeviceMesh
     gathers: bool  # the encoder's output goes to code that may read any token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.restore, ("sharding", self._asdict())
 
 
 class _Slice(NamedTuple):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.pattern import Dilation, Window, as_integer
+from lfattn.hf.runtime import pickling
 
 GLOBAL_RULES = ("ends", "first", "question", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
@@ -54,6 +56,9 @@ class Settings:
                 as_integer(name, getattr(self, name))
         for name, value in plain.items():
             object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.restore, ("settings", vars(self))
 
     @property
     def rule(self) -> GlobalTokens:

@@ -1,18 +1,21 @@
 """Changes one instance's methods, by moving it to a subclass made for the purpose.
 
 A hook would be skipped by wrappers that call `forward` directly, as PEFT does. A function stored on
-the instance would make DataParallel's replicas call the original. Pickles refer to `_blank` and to
-the functions given to `extend` by name.
+the instance would make DataParallel's replicas call the original.
 """
 
+import copyreg
 import functools
 import inspect
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import nn
+
+from lfattn.hf.runtime import pickling
 
 Inputs = dict[str, Any]  # a method's arguments, by name
 _Class = TypeVar("_Class", bound=type)
@@ -114,8 +117,21 @@ def signature_of(function: Callable[..., object]) -> Signature:
 def lookalike(stock: _Class, members: Mapping[str, object], *mixins: type) -> _Class:
     """A subclass under the same name: transformers saves it, and keys its registries by it."""
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    metaclass: Callable[..., _Class] = type(stock)
+    metaclass: Callable[..., _Class] = _metaclass(type(stock_class(stock)))
     return metaclass(stock.__name__, (stock, *mixins), {**names, **members, "_lfattn_stock": stock})
+
+
+@once_each
+def _metaclass(base: type) -> type:
+    """Pickle would find the stock class under a lookalike's name, and refuse it."""
+
+    def reduce(cls: type) -> Any:
+        stock = stock_class(cls)
+        return cls.__qualname__ if stock is cls else (pickling.restore, ("class", {"cls": stock}))
+
+    metaclass = base if base.__module__ == __name__ else type("Lookalike", (base,), {})
+    copyreg.pickle(metaclass, reduce)
+    return metaclass
 
 
 def device_hooks(module: nn.Module) -> dict[str, Any]:
@@ -154,7 +170,10 @@ def _move(module: nn.Module, cls: type[nn.Module]) -> None:
 @once_each
 def _subclass(stock: type[nn.Module], recipe: _Recipe) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return _blank, (stock, *recipe), self.__getstate__()
+        roles = {name: role for name, x in recipe.methods if (role := _role_of(x, stock))}
+        beneath = recipe.beneath and _role_of(recipe.beneath, stock)
+        fields = {"stock": stock, "roles": roles, "keywords": recipe.keywords, "beneath": beneath}
+        return pickling.restore, ("module", fields), self.__getstate__()
 
     members: dict[str, object] = {"__reduce_ex__": reduce, "_lfattn_recipe": recipe}
     for name, around in recipe.methods:
@@ -172,7 +191,11 @@ def _method(cls: type, name: str, around: Around, keywords: tuple[str, ...]) -> 
     parameters = list(declared.parameters.values())
     positional = tuple(p.name for p in parameters[1:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
+    # In a tuple, since a fingerprint of `method` would take in all that a bare function uses.
+    functions = original, around
+
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
+        original, around = functions
         by_position = dict(zip(positional, args, strict=False))
         for given in kwargs:
             if given in by_position:
@@ -194,12 +217,31 @@ def _method(cls: type, name: str, around: Around, keywords: tuple[str, ...]) -> 
     return method
 
 
+def _role_of(around: Around, stock: type) -> str | None:
+    """None for one that only serves loading. Families share functions, so the own row is best."""
+    place = f"{around.__module__}:{around.__name__}"
+    roles = [role for role, x in pickling.ROLES.items() if x == place]
+    own = [x for x in roles if f".{x.partition(':')[0].replace('-', '_')}." in stock.__module__]
+    return next(iter(own + roles), None)
+
+
+def unpickled(
+    stock: type[nn.Module], roles: dict[str, str], keywords: tuple[str, ...], beneath: str | None
+) -> nn.Module:
+    def function(role: str) -> Any:
+        return pkgutil.resolve_name(pickling.ROLES[role])
+
+    methods = tuple((name, function(role)) for name, role in roles.items())
+    return _blank(stock, methods, keywords, function(beneath) if beneath else None)
+
+
 def _blank(
     stock: type[nn.Module],
     methods: tuple[tuple[str, Around], ...],
     keywords: tuple[str, ...],
     beneath: Around | None,
 ) -> nn.Module:
+    """Pickles from 8d3167e name this."""
     module = object.__new__(_subclass(stock, _Recipe(methods, keywords, beneath)))
     EXTENDED.add(module)
     return module

@@ -6,6 +6,10 @@ from lfattn.core.dependencies import relying_on
 
 # The config's property from which each layer learns its attention. No public one says so.
 CHOICE = "_attn_implementation"
+# Every model checks this property as it is built. Few use it, so callers seldom override it.
+EXPERTS = "_experts_implementation"
+# The last step of a push. No public method uploads a folder with `save_pretrained`'s options.
+UPLOAD = "_upload_modified_files"
 # The only method that is told of the weights that a checkpoint lacks, whoever loads it.
 WEIGHTS_REPORT = "_adjust_missing_and_unexpected_keys"
 

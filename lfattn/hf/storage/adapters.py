@@ -1,80 +1,69 @@
-"""PEFT's adapters: each records the patch that it was trained on, and brings it to its model.
+"""PEFT's adapters: each records the patch that it was trained on, and brings it to its model."""
 
-PEFT has no extension point for this, so `install` wraps four of its methods. They change nothing
-for a model that is not patched and an adapter that records no patch.
-"""
-
+import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from peft.config import PeftConfigMixin
 from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import hotswap
 from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.dependencies import relying_on
-from lfattn.hf.patching import entry
+from lfattn.hf.patching import adapter_patches, entry, tokenizers
 from lfattn.hf.patching.plan import Plan
-from lfattn.hf.patching.search import patched_parts
-from lfattn.hf.runtime import projections, subclass
-from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.patching.search import patched_parts, wrappers_of
+from lfattn.hf.patching.undo import all_or_nothing
+from lfattn.hf.runtime import input_checks, projections, subclass
+from lfattn.hf.runtime.state import other_patch, patched_encoders
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.hf.storage import formats, saving, staging
-from lfattn.hf.storage.hooks import wrapped
+from lfattn.hf.storage.loading import hub_options
+from lfattn.hf.storage.wrapping import Original, wrapped
 
 
 @relying_on("peft", "keeping an adapter's patch")
 def install() -> None:
-    read = PeftConfigMixin.from_json_file
-    for owner, name, wrapper, *usual in (
-        (peft.PeftModel, "__init__", _build, "model", "peft_config"),
-        (peft.PeftModel, "save_pretrained", _save, "save_directory"),
-        (BaseTuner, "inject_adapter", _inject, "model", "adapter_name"),
+    """An adapter gets its layers in the first of these, and other weights in the next three."""
+    for owner, name, is_ours, wrapper, *usual in (
+        (BaseTuner, "inject_adapter", _is_ours, _inject, "model", "adapter_name"),
+        (peft.PeftModel, "load_adapter", _has_adapters, _load, "model_id", "adapter_name"),
+        (PreTrainedModel, "load_adapter", _has_adapters, _load, "peft_model_id", "adapter_name"),
+        (hotswap, "hotswap_adapter_from_state_dict", _is_ours, _load),
+        (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
     ):
-        setattr(owner, name, wrapped(getattr(owner, name), _is_ours, wrapper, *usual))
-
-    @functools.wraps(read)
-    def read_past_guard(*args: Any, **options: Any) -> entry.Entry:
-        config: entry.Entry = read(*args, **options)
-        if isinstance(config.get("peft_type"), str):
-            config["peft_type"] = config["peft_type"].partition(" (")[0]
-        return config
-
-    PeftConfigMixin.from_json_file = staticmethod(read_past_guard)  # type: ignore[method-assign]
-
-
-def auto_class(path: str, **hub: Any) -> type:
-    """The `AutoPeftModel...` class for an adapter's task."""
-    task = peft.PeftConfig.from_pretrained(path, **hub).task_type
-    kind = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(task or "", peft.PeftModel)
-    found: type = getattr(peft, f"Auto{kind.__name__}")
-    return found
+        setattr(owner, name, wrapped(getattr(owner, name), is_ours, wrapper, *usual))
+    kinds: dict[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING  # each class sets its own `peft_type`
+    kinds.update({kind.value + saving.ADAPTER_GUARD: x for kind, x in kinds.items()})
+    nn.modules.module.register_module_module_registration_hook(_note_prompted)
 
 
 def _is_ours(self: nn.Module, values: list[object]) -> bool:
-    if vars(self):  # or it is only now being built
-        values = [*values, self, *getattr(self, "peft_config", {}).values()]
-    return any(patched_encoders(x) if isinstance(x, nn.Module) else _record_in(x) for x in values)
+    configs = [*values, *getattr(self, "peft_config", {}).values()]
+    return bool(patched_encoders(self)) or any(map(_record_in, configs))
 
 
-def _build(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]) -> None:
-    _patch_as_trained(given["model"], given["peft_config"])
-    stock(given)
-    if given["peft_config"].is_prompt_learning and patched_encoders(self):
-        subclass.extend(self, {"forward": around_prompted})
+def _has_adapters(self: nn.Module, _: object) -> bool:
+    """Whether weights that go into one need a patch, only their folder can tell."""
+    return bool(getattr(self, "peft_config", None))
 
 
-def _inject(self: BaseTuner, given: Inputs, stock: Callable[[Inputs], object]) -> object:
+def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> None:
+    """With prompts and no layers of its own, a `PeftModel` holds the model itself."""
+    is_prompted = isinstance(holder, peft.PeftModel) and isinstance(model, PreTrainedModel)
+    if is_prompted and model is not None and patched_encoders(model):
+        subclass.extend(holder, {"forward": around_prompted})
+
+
+def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
     model, config = given["model"], self.peft_config[given["adapter_name"]]
-    _patch_as_trained(model, config)
-    parts = (target for _, target in patched_parts(model))
-    added = [x for x in parts if x.state and x.state.added_projections]
+    _receive(model, given["adapter_name"], _record_in(config), config.inference_mode)
+    added = [x for _, x in patched_parts(model) if x.state and x.state.added_projections]
     if added and hasattr(config, "target_modules") and not config.inference_mode:
         by_type = getattr(self, "target_module_mapping", {})
         default = by_type.get(self.get_model_config(model)["model_type"])
@@ -83,16 +72,35 @@ def _inject(self: BaseTuner, given: Inputs, stock: Callable[[Inputs], object]) -
     return stock(given)
 
 
-def _save(self: peft.PeftModel, given: Inputs, stock: Callable[[Inputs], object]) -> object:
-    record = saving.entry_of(self.get_base_model())
-    if not given.get("is_main_process", True):
+def _load(self: Any, given: Inputs, stock: Original) -> object:
+    name, config = given.get("adapter_name") or "default", given.get("peft_config")
+    config = given.get("config", config)
+    if config is None and (source := given.get("model_id") or given.get("peft_model_id")):
+        with contextlib.suppress(OSError, ValueError):  # PEFT needs none for a name that it has
+            hub = hub_options(given | (given.get("adapter_kwargs") or {}))
+            config = peft.PeftConfig.from_pretrained(str(source), **hub)
+    if config is None or not _is_ours(self, [config]):
         return stock(given)
-    folder = Path(given["save_directory"])
+    model = next(x for x in self.modules() if isinstance(x, PreTrainedModel))
+    with all_or_nothing([model]):  # weights that don't fit must not leave their patch behind
+        _receive(model, name, _record_in(config), not given.get("is_trainable"))
+        result = stock(given)
+    _note_prompted(self, "", getattr(self, "base_model", None))
+    return result
+
+
+def _save(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
+    model, folder = self.get_base_model(), Path(given["save_directory"])
+    record = saving.entry_of(model)
+    if not given.get("is_main_process", True) or folder.is_file():
+        return stock(given)
     with staging.staged(folder) as stage:
         if (card := folder / "README.md").is_file():  # which PEFT adds to
             (stage / card.name).write_bytes(card.read_bytes())
         stock(given | {"save_directory": str(stage)})
-        saving.stamp_adapters(stage, record)
+        for name in self.peft_config:
+            own = adapter_patches.listed(model).get(name, record)
+            saving.stamp_adapter(stage if name == "default" else stage / name, own)
     return None
 
 
@@ -100,25 +108,36 @@ def _record_in(config: object) -> entry.Entry | None:
     return (getattr(config, "auto_mapping", None) or {}).get(entry.KEY)
 
 
-def _patch_as_trained(model: PreTrainedModel, config: peft.PeftConfig) -> None:
-    record, plans = _record_in(config), []
-    for target, part in formats.parts(model, record) if record else ():
-        trained = formats.settings_for(target, part)
-        now = target.settings() if target.state else None
+def _receive(model: PreTrainedModel, name: str, record: entry.Entry | None, is_final: bool) -> None:
+    """One that records no patch and is yet to be trained will be trained on the model's."""
+    if record is None:
+        own = None if is_final else vars(getattr(model, "config", model)).get(entry.KEY)
+        if adapter_patches.list_adapter(model, name, own):
+            warnings.warn(other_patch(name), stacklevel=2)
+        return
+    plans = []
+    for target, part in formats.parts(model, record):
+        trained, now = formats.settings_for(target, part), target.state and target.settings()
         longest = max(trained.max_length or 0, (now and now.max_length) or 0) or None
-        lengths = {"max_length": longest, "stock_length": target.stock_length}
-        trained = dataclasses.replace(trained, **lengths)  # type: ignore[arg-type]
-        found = {"tokenizer_length": trained.tokenizer_length, "separator": trained.separator}
-        if now and dataclasses.replace(now, **lengths, **found) != trained:  # type: ignore[arg-type]
+        trained = dataclasses.replace(trained, max_length=longest, stock_length=target.stock_length)
+        alike = functools.partial(
+            dataclasses.replace,
+            tokenizer_length=trained.tokenizer_length,
+            separator=trained.separator,
+        )
+        if now and alike(now, max_length=longest) != trained:
             warnings.warn(
                 "This adapter was trained under other lfattn settings than its model has, so the "
                 "model now gets the adapter's. Call lfattn.patch afterwards to change them.",
                 stacklevel=2,
             )
-        if now is None or dataclasses.replace(now, **found) != trained:  # type: ignore[arg-type]
+        if now is None or alike(now) != trained:
             plans.append(Plan(target, trained))
-    for plan in plans:
-        plan.apply()
+    with adapter_patches.kept(model, but=[name]), all_or_nothing([model]):
+        for plan in plans:
+            plan.apply()
+    for wrapper in wrappers_of(model) if plans else ():
+        tokenizers.lengthen(tokenizers.held_by(wrapper), plans, was_asked=False)
 
 
 def around_prompted(model: peft.PeftModel, inputs: Inputs, stock: Stock) -> object:
@@ -126,6 +145,7 @@ def around_prompted(model: peft.PeftModel, inputs: Inputs, stock: Stock) -> obje
     tokens = inputs.get("input_ids")
     tokens = inputs.get("inputs_embeds") if tokens is None else tokens
     length = None if tokens is None else tokens.shape[1]
+    input_checks.warn_of_adapters(model.get_base_model(), [model.active_adapter])
     mask, config = inputs.get("global_attention_mask"), model.active_peft_config
     prepends = config.is_prompt_learning and config.peft_type != peft.PeftType.PREFIX_TUNING
     if prepends and isinstance(mask, torch.Tensor) and mask.shape[-1] == length:

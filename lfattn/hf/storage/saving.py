@@ -2,47 +2,85 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Iterator
+import math
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lfattn.core.dependencies import relying_on
 from lfattn.hf.patching import entry, layers
+from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.patching.entry import Entry
 from lfattn.hf.patching.search import patched_parts
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.runtime.transformers_private import UPLOAD
 from lfattn.hf.storage import shapes, staging, stub
+from lfattn.hf.storage.wrapping import Original
 
-ADAPTER_GUARD = "run `import lfattn` before loading this adapter, which needs a patched model"
+ADAPTER_GUARD = " (run `import lfattn` before loading this adapter, which needs a patched model)"
+_CARD = "README.md"
 
 
-def save(model: PreTrainedModel, options: Inputs, stock: Callable[[Inputs], object]) -> None:
+def save(model: PreTrainedModel, options: Inputs, stock: Original) -> None:
     """`options` are `save_pretrained`'s arguments, by name."""
     sizes = shapes.of(model)
     record = entry_of(model, sizes.get("", {}))
-    folder = Path(options["save_directory"])
-    weights = options.get("state_dict")
+    with relying_on("transformers", "saving"):
+        upload = getattr(model, UPLOAD) if options.get("push_to_hub") else None
+    folder, weights = Path(options["save_directory"]), options.get("state_dict")
     if any(unwrapped(name) != name for name, _ in model.named_modules()):
         weights = model.state_dict() if weights is None else weights
         options = options | {"state_dict": {unwrapped(name): x for name, x in weights.items()}}
 
     # With a distributed checkpoint every rank writes, so there is no one moment to swap at.
-    shared = options.get("distributed_checkpoint") or not _writes(options)
-    with contextlib.nullcontext(folder) if shared else staging.staged(folder) as stage:
+    in_place = options.get("distributed_checkpoint") or not _writes(options) or folder.is_file()
+    with contextlib.nullcontext(folder) if in_place else staging.staged(folder) as stage:
         stock(options | {"save_directory": str(stage), "push_to_hub": False})
+        if folder.is_file():  # which stock has reported
+            return
         if _writes(options):
-            stamp_adapters(stage, record)
+            if (stage / "adapter_config.json").exists() and vars(model).get("peft_config"):
+                stamp_adapter(stage, listed(model).get(model.active_adapters()[0], record))
             with _editing(stage / "config.json") as config:
                 if config:
-                    _stamp(stage, config, record, sizes)
-            if options.get("push_to_hub"):
-                _push(stage, options.get("repo_id", folder.name), options)
+                    _stamp(model, stage, config, record, sizes)
+        written = {path.name for path in stage.glob("*")}
+    if upload is not None:
+        _push(model, folder, written, upload, options, stock)
     if getattr(model.config, "distributed_config", None) and torch.distributed.is_initialized():
         torch.distributed.barrier()  # as stock does, so that other ranks may read the folder
+
+
+def _push(
+    model: PreTrainedModel, folder: Path, new: set[str], upload: Any, given: Inputs, stock: Original
+) -> None:
+    """Stock pushes only within a save. So it saves no weights elsewhere, and uploads our folder."""
+
+    def upload_ours(scratch: str, repo_id: str, _: object, **options: object) -> None:
+        shutil.copyfile(Path(scratch, _CARD), folder / _CARD)
+        others = {x.name: math.inf for x in folder.iterdir() if x.name not in {*new, _CARD}}
+        upload(str(folder), repo_id, others, **options)
+
+    little: Inputs = {} if "adapter_config.json" in new else {"state_dict": {}}
+    options = {name: x for name, x in given.items() if name != "distributed_checkpoint"}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            vars(model)[UPLOAD] = upload_ours
+            stock({"repo_id": folder.name} | options | little | {"save_directory": scratch})
+        finally:
+            del vars(model)[UPLOAD]
+
+
+def to_dict(config: PreTrainedConfig, given: Inputs, stock: Original) -> Entry:
+    refresh(config)
+    return dict(stock(given)) | entry.guards(config)
 
 
 def refresh(config: PreTrainedConfig) -> None:
@@ -77,27 +115,25 @@ def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | N
     return {"format_version": entry.FORMAT_VERSION, "encoders": found}
 
 
-def stamp_adapters(folder: Path, record: Entry | None) -> None:
+def stamp_adapter(folder: Path, record: Entry | None) -> None:
     """PEFT keeps `auto_mapping` as it is, and fails on a `peft_type` that it doesn't know."""
-    for path in folder.rglob("adapter_config.json"):
-        with _editing(path) as config:
-            mapping = {
-                k: x for k, x in (config.get("auto_mapping") or {}).items() if k != entry.KEY
-            }
+    with _editing(folder / "adapter_config.json") as config:
+        if config:
+            mapping = {k: x for k, x in (config["auto_mapping"] or {}).items() if k != entry.KEY}
             config["auto_mapping"] = mapping | ({entry.KEY: record} if record else {}) or None
-            config["peft_type"] += f" ({ADAPTER_GUARD})" if record else ""
+            config["peft_type"] += ADAPTER_GUARD if record else ""
 
 
-def _stamp(folder: Path, config: Entry, record: Entry | None, sizes: dict[str, Entry]) -> None:
+def _stamp(
+    model: PreTrainedModel, folder: Path, config: Entry, record: Entry | None, sizes: Entry
+) -> None:
     for name, part in [("", config), *config.items()]:
         if isinstance(part, dict) and "model_type" in part:
             part.update(sizes.get(name, {}))
-            for key in (entry.KEY, *entry.GUARDED):
-                if key == entry.KEY or entry.is_guard(part.get(key)):
-                    part.pop(key, None)
+            entry.remove(part)
             stub.remove(part)
     if record is not None:
-        config.update(dict.fromkeys(entry.GUARDED, entry.LOAD_GUARD), **{entry.KEY: record})
+        config.update(entry.guards(model.config), **{entry.KEY: record})
         stub.add(folder, config)
 
 
@@ -106,17 +142,10 @@ def _writes(options: Inputs) -> bool:
     return bool(options.get("is_main_process", True)) and is_first
 
 
-def _push(folder: Path, name: str, options: Inputs) -> None:
-    hub = huggingface_hub.HfApi(token=options.get("token"))
-    repository = hub.create_repo(name, private=options.get("private"), exist_ok=True).repo_id
-    given = {x: options[x] for x in ("commit_message", "create_pr", "revision") if x in options}
-    hub.upload_folder(repo_id=repository, folder_path=folder, **given)
-
-
 @contextlib.contextmanager
 def _editing(path: Path) -> Iterator[Entry]:
-    """Empty if there is no such file."""
+    """Empty if there is no such file. Its keys keep their order, which for labels matters."""
     content = json.loads(path.read_bytes()) if path.exists() else {}
     yield content
     if content:
-        path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -30,6 +30,11 @@ def of(model: PreTrainedModel) -> dict[str, Entry]:
     if not inner and model.config.model_type != target.config.model_type:
         return {}
     sizes = {name: own[name] for name in target.family.pinned}
+    if model.config.is_encoder_decoder and target.tables.was_replaced:
+        raise ValueError(
+            "Call lfattn.patch(model) again before saving. The encoder's position table was "
+            "replaced by one of another length, and no config fits both it and the decoder's."
+        )
     if not model.config.is_encoder_decoder:  # there, the decoder goes by these too
         sizes |= {name: own[name] for name in own if name == "vocab_size"}
         if target.tables.length is not None:
@@ -52,8 +57,7 @@ def differences(model: nn.Module, target: Target) -> Entry:
 def _length_to_build_at(target: Target) -> int:
     """A head's own table of that length kept its stock size. Loading then grows the encoder's."""
     length = target.tables.length or 0
-    spare = target.state.spare_positions if target.state else None
-    size = target.tables.size or 0 if spare is None else length + spare
+    size = length + target.tables.spare
     stock = size - length + (target.stock_length or length)
     ours = set(target.encoder.parameters())
     is_users = not type(target.model).__module__.startswith("transformers.")

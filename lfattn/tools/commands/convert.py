@@ -4,7 +4,11 @@ import argparse
 import importlib.util
 import json
 import shutil
+import tempfile
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 _OPTIONS = (
     "max_length",
@@ -16,7 +20,7 @@ _OPTIONS = (
 )
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
 _ONNX = "model.onnx"
-_SENTENCE_FILES = (_MODULES, _LIMITS, "config_sentence_transformers.json")
+_SENTENCE_CONFIG = "config_sentence_transformers.json"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -37,70 +41,125 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import transformers
     from safetensors import SafetensorError
+
+    from lfattn.hf import pretrained
+    from lfattn.hf.storage import staging
+
+    out, is_new = options.out, not options.out.exists()
+    if out.is_file() or any(not x.name.startswith(staging.PREFIX) for x in out.glob("*")):
+        raise ValueError(f"{out} exists, and would be overwritten. Name a new folder.")
+    if options.onnx and importlib.util.find_spec("onnxscript") is None:
+        raise ValueError("--onnx needs torch's exporter. Run pip install onnx onnxscript.")
+    pretrained.check_folder(options.model)
+    try:
+        with staging.staged(out) as stage:
+            report = _convert(options, stage)
+    except SafetensorError as error:
+        raise OSError(f"The weights could not be written to {out}: {error}") from error
+    finally:
+        if is_new and out.exists() and not any(out.iterdir()):
+            out.rmdir()
+    print(report)
+
+
+def _convert(options: argparse.Namespace, stage: Path) -> str:
+    import transformers
 
     from lfattn import hf
     from lfattn.hf import exporting
     from lfattn.hf.runtime.settings import PATTERN_OPTIONS
-    from lfattn.hf.storage import loading, staging
+    from lfattn.tools import checkpoint, weights
 
-    if options.out.is_file() or any(
-        not x.name.startswith(staging.PREFIX) for x in options.out.glob("*")
-    ):
-        raise ValueError(f"{options.out} exists, and would be overwritten. Name a new folder.")
-    if options.onnx and importlib.util.find_spec("onnxscript") is None:
-        raise ValueError("--onnx needs torch's exporter. Run pip install onnx onnxscript.")
-    loading.check_folder(options.model)
-    config = transformers.AutoConfig.from_pretrained(options.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    source, inner = options.model, _copy_sentence_modules(options.model, stage)
+    where = {"subfolder": inner or ""}
+    if Path(source).is_dir():  # which names any damage
+        source, where = str(Path(source, inner or "")), {"subfolder": ""}
+        checkpoint.weights(Path(source))
+    config = transformers.AutoConfig.from_pretrained(source, **where)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **where)
     # The class that it was saved from, so that its head is kept.
     name = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, name):
-        print("Its class is not one of transformers', so only the encoder is kept, with no head.")
-    model = getattr(transformers, name, transformers.AutoModel).from_pretrained(options.model)
+        print("Its class is not one of transformers', so its head is kept as weights alone.")
+    kind: Any = getattr(transformers, name, transformers.AutoModel)
+    model, loading = kind.from_pretrained(source, output_loading_info=True, **where)
+    with tempfile.TemporaryDirectory(dir=stage) as scratch:
+        others = weights.left_out(model, source, where["subfolder"], Path(scratch))
+
     given = {name: x for name in _OPTIONS if (x := getattr(options, name)) is not None}
     before = hf.describe(model)
     if before.full_length and not given.keys().isdisjoint(PATTERN_OPTIONS):
         given = {"window": before.layers[0].window, "global_tokens": "question"} | given
     hf.patch(model, tokenizer=tokenizer, **{**before.options, **given})
-    try:
-        with staging.staged(options.out) as stage:
-            has_pooling = _copy_sentence_modules(options.model, stage, tokenizer.model_max_length)
-            model.save_pretrained(stage)
-            tokenizer.save_pretrained(stage)
-            if options.onnx:
-                signature = exporting.to_onnx(model, tokenizer, stage / _ONNX)
-    except SafetensorError as error:
-        raise OSError(f"The weights could not be written to {options.out}: {error}") from error
-    loader = "import lfattn, then SentenceTransformer" if has_pooling else "lfattn.from_pretrained"
-    print(f"{hf.describe(model)}\n\nLoad it with {loader}({str(options.out)!r}).")
+    folder, missing = stage / (inner or ""), loading["missing_keys"]
+    model.save_pretrained(folder, state_dict=weights.trained(model, missing) | others)
+    tokenizer.save_pretrained(folder)
+    if (folder / _LIMITS).exists() and "max_seq_length" in (
+        limits := checkpoint.read(folder / _LIMITS)
+    ):
+        limits["max_seq_length"] = tokenizer.model_max_length
+        (folder / _LIMITS).write_text(json.dumps(limits, indent=2))
+
+    loader = (
+        "lfattn.from_pretrained" if inner is None else "import lfattn, then SentenceTransformer"
+    )
+    report = f"{hf.describe(model)}\n\nLoad it with {loader}({str(options.out)!r})."
     if options.onnx:
-        print(f"{options.out / _ONNX} {signature}.{' It does no pooling.' * has_pooling}")
+        pooling = None if inner is None else _pooling(stage)
+        has_pooler = not any("pooler." in name for name in missing)
+        signature = exporting.to_onnx(model, tokenizer, stage / _ONNX, pooling, has_pooler)
+        report += f"\n{options.out / _ONNX} {signature}."
+    return report
 
 
-def _copy_sentence_modules(source: str, out: Path, length: int) -> bool:
-    """Whether it is a Sentence Transformers model, whose pooling lies in files of its own."""
+def _copy_sentence_modules(source: str, out: Path) -> str | None:
+    """For a Sentence Transformers model, all but its encoder. Returns the encoder's subfolder."""
     from huggingface_hub import snapshot_download
-    from transformers.utils.hub import cached_file
 
-    listing = cached_file(source, _MODULES, _raise_exceptions_for_missing_entries=False)
-    if listing is None:
-        return False
-    folder = Path(listing).parent
-    modules = [x["path"] for x in json.loads(Path(listing).read_bytes()) if x["path"]]
-    if not Path(source).is_dir():
-        wanted = [*_SENTENCE_FILES, *(f"{name}/*" for name in modules)]
-        folder = Path(snapshot_download(source, allow_patterns=wanted))
-    for name in (*_SENTENCE_FILES, *modules):
+    from lfattn.tools import checkpoint
+
+    def fetched(*names: str) -> Path:
+        is_local = Path(source).is_dir()
+        return Path(source if is_local else snapshot_download(source, allow_patterns=[*names]))
+
+    if not (listing := fetched(_MODULES) / _MODULES).exists():
+        return None
+    modules = checkpoint.sentence_modules(listing)
+    encoders = [path for kind, path in modules if kind.endswith("Transformer")]
+    if len(encoders) != 1:
+        raise ValueError(
+            f"{listing} names {len(encoders)} transformers, and this command converts one. Load it "
+            "with SentenceTransformer, then call lfattn.patch and save it."
+        )
+    others = [path for _, path in modules if path and path not in encoders]
+    files = [_MODULES, _SENTENCE_CONFIG, Path(encoders[0], _LIMITS).as_posix()]
+    folder = fetched(*files, *(f"{name}/*" for name in others))
+    for name in (*files, *others):
         if not (out / name).resolve().is_relative_to(out.resolve()):
             raise ValueError(f"{listing} names {name!r}, which lies outside the model's folder.")
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
         if (folder / name).is_dir():
             shutil.copytree(folder / name, out / name, copy_function=shutil.copyfile)
         elif (folder / name).exists():
             shutil.copyfile(folder / name, out / name)
-    if (out / _LIMITS).exists():
-        limits = json.loads((out / _LIMITS).read_bytes())
-        if "max_seq_length" in limits:
-            (out / _LIMITS).write_text(json.dumps(limits | {"max_seq_length": length}, indent=2))
-    return True
+    return encoders[0]
+
+
+def _pooling(folder: Path) -> nn.Module | None:
+    """What makes the sentence's vector from the tokens'. None for a reranker or the like."""
+    from lfattn.tools import checkpoint
+
+    settings = (
+        checkpoint.read(folder / _SENTENCE_CONFIG) if (folder / _SENTENCE_CONFIG).exists() else {}
+    )
+    if settings.get("model_type", "SentenceTransformer") != "SentenceTransformer":
+        return None
+    if importlib.util.find_spec("sentence_transformers") is None:
+        raise ValueError(
+            "--onnx needs this model's pooling. Run pip install sentence-transformers."
+        )
+    from sentence_transformers import SentenceTransformer
+
+    _, *later = SentenceTransformer(str(folder), device="cpu")
+    return nn.Sequential(*later)

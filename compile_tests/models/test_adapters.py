@@ -1,0 +1,135 @@
+"""Does each adapter run on the patch that it was trained on, or else say so?"""
+
+import warnings
+
+import peft
+import pytest
+import torch
+from peft.utils.hotswap import hotswap_adapter
+from sentence_transformers import SentenceTransformer
+from torch.testing import assert_close
+
+import lfattn
+from compile_tests.support.models import saved, tiny, tokens, words
+
+OTHER = "'{}' was trained on another patch"
+PATCHES = {"plain": None, "long": {"window": 8}, "narrow": {"window": 2}}
+
+
+def lora():
+    return peft.LoraConfig(init_lora_weights=False)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """By name, an adapter's folder and a check that a model gives its outputs."""
+    found, inputs = {}, tokens(50)
+    for seed, (name, options) in enumerate(PATCHES.items()):
+        model = tiny("bert") if options is None else lfattn.patch(tiny("bert"), **options)
+        torch.manual_seed(seed)
+        model = peft.get_peft_model(model, lora()).eval()
+        model.save_pretrained(folder := tmp_path_factory.mktemp(name))
+        expected = model(**inputs)[0]
+        found[name] = str(folder), lambda x, y=expected: assert_close(x.eval()(**inputs)[0], y)
+    return found
+
+
+def by_peft(folder):
+    return peft.PeftModel.from_pretrained(tiny("bert"), folder)
+
+
+def by_transformers(folder):
+    (model := tiny("bert")).load_adapter(folder)
+    return model
+
+
+REPLACEMENTS = {
+    "an existing name": (by_peft, lambda x, path: x.load_adapter(path, "default")),
+    "PEFT's hot swap": (by_peft, lambda x, path: hotswap_adapter(x, path, "default", "cpu")),
+    "transformers' hot swap": (
+        by_transformers,
+        lambda x, y: x.load_adapter(y, "default", hotswap=True),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This adapter was trained under other")
+@pytest.mark.parametrize("load, replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_weights_that_replace_others_bring_their_patch(trained, load, replace):
+    model = load(trained["plain"][0])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*another patch")
+        for name in ("plain", "long", "narrow"):
+            replace(model, trained[name][0])
+            trained[name][1](model)
+    with pytest.warns(UserWarning, match=OTHER.format("default")):
+        replace(model, trained["plain"][0])
+
+
+@pytest.mark.filterwarnings("ignore:This adapter was trained under other")
+@pytest.mark.parametrize("load", [by_peft, by_transformers])
+@pytest.mark.parametrize("first", ["plain", "narrow"])
+def test_switching_between_two_and_saving_both(trained, load, first, tmp_path):
+    model = load(trained[first][0])
+    with pytest.warns(UserWarning, match=OTHER.format("default")):
+        model.load_adapter(trained["long"][0], "second")
+    for name, origin in (("second", "long"), ("default", first)):
+        model.set_adapter(name)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model(**tokens())
+        assert any("another patch" in str(x.message) for x in said) == (name == "default")
+        model.save_pretrained(tmp_path / name)
+        within = "second" if (name, load) == ("second", by_peft) else ""
+        trained[origin][1](by_peft(tmp_path / name / within))
+
+
+def test_patching_again_takes_along_the_active_adapter_only(trained, tmp_path):
+    model = by_peft(trained["long"][0])
+    model.add_adapter("new", lora())
+    model.set_adapter("new")
+    with pytest.warns(UserWarning, match=OTHER.format("default")):
+        lfattn.patch(model, window=2)
+    model.save_pretrained(tmp_path)
+    trained["long"][1](by_peft(tmp_path))
+    assert lfattn.describe(by_peft(tmp_path / "new")).options["window"] == 2
+
+
+def test_a_plain_adapter_that_is_trained_on_takes_the_models_patch(trained, tmp_path):
+    for is_trainable in (False, True):
+        base = lfattn.patch(tiny("bert"), window=6)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model = peft.PeftModel.from_pretrained(
+                base, trained["plain"][0], is_trainable=is_trainable
+            )
+        assert any("another patch" in str(x.message) for x in said) != is_trainable
+        model.save_pretrained(tmp_path)
+        assert lfattn.describe(by_peft(tmp_path)).patched == is_trainable
+
+
+def test_weights_that_do_not_fit_leave_no_patch(trained, tmp_path):
+    wide = peft.get_peft_model(lfattn.patch(tiny("bert")), peft.LoraConfig(r=3))
+    wide.save_pretrained(tmp_path)
+    model = by_peft(trained["plain"][0])
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_adapter(tmp_path, "default")
+    trained["plain"][1](model)
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_sentence_model_reads_as_far_as_its_adapter(merges, tmp_path):
+    base, text = saved(tiny("bert"), tmp_path / "base"), words(100)
+    long = lfattn.patch(SentenceTransformer(base), max_length=128)
+    long.add_adapter(lora())
+    long.save(adapter := str(tmp_path / "adapter"), create_model_card=False)
+    model = SentenceTransformer(base)
+    if merges:
+        adapted = peft.PeftModel.from_pretrained(model.transformers_model, adapter)
+        model[0].model = adapted.merge_and_unload()
+        model.save(str(tmp_path / "merged"), create_model_card=False)
+        model = SentenceTransformer(str(tmp_path / "merged"))
+    else:
+        model.load_adapter(adapter)
+    assert model.max_seq_length == 128
+    assert_close(model.encode(text), long.encode(text), atol=1e-4, rtol=0)
