@@ -133,3 +133,51 @@ def test_a_sentence_model_reads_as_far_as_its_adapter(merges, tmp_path):
         model.load_adapter(adapter)
     assert model.max_seq_length == 128
     assert_close(model.encode(text), long.encode(text), atol=1e-4, rtol=0)
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.config = tiny("bert"), {"model_type": "own"}
+
+    def forward(self, **inputs):
+        return self.encoder(**inputs)
+
+
+def test_adapters_on_a_module_of_ones_own(tmp_path):
+    def config():
+        return peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+
+    model, inputs = peft.get_peft_model(lfattn.patch(Tagger(), window=8), config()), tokens()
+    expected = model.eval()(**inputs)[0]
+    model.add_adapter("new", config())
+    model.set_adapter("new")
+    with pytest.warns(UserWarning, match=OTHER.format("default")):
+        lfattn.patch(model, window=2)
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(Tagger(), tmp_path)
+    again.load_adapter(tmp_path, "default", is_trainable=True)  # as Trainer does to resume
+    assert_close(again.eval()(**inputs)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*another patch")
+@pytest.mark.parametrize("load", [by_peft, by_transformers])
+def test_unpatching_takes_along_the_active_adapter_only(trained, load, tmp_path):
+    model = load(trained["long"][0])
+    model.load_adapter(trained["long"][0], "second")
+    model.set_adapter("default")
+    lfattn.unpatch(model).save_pretrained(tmp_path)
+    assert not lfattn.describe(by_peft(tmp_path)).patched
+    model.set_adapter("second")
+    model.save_pretrained(tmp_path)
+    trained["long"][1](by_peft(tmp_path / ("second" if load is by_peft else "")))
+
+
+@pytest.mark.parametrize("origin", ["plain", "long"])
+def test_a_mix_of_adapters_is_on_the_models_patch(trained, origin, tmp_path):
+    model = lfattn.patch(by_peft(trained[origin][0]), window=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*was trained")
+        model.add_weighted_adapter(["default"], [0.5], "mix", combination_type="linear")
+    model.save_pretrained(tmp_path)
+    assert lfattn.describe(by_peft(tmp_path / "mix")).options["window"] == 2

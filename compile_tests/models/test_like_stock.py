@@ -178,7 +178,7 @@ def test_interrupted_or_killed_after_any_step(kind, shards, tmp_path):
         if not killed.exists():
             break
         left.append(which(folder))
-        if staging.is_unfinished(killed):
+        if any(x.read_text().startswith("A save was killed") for x in killed.glob("*config.json")):
             with pytest.raises((OSError, ValueError)):
                 which(killed)
             with contextlib.suppress(OSError, ValueError):  # a tiny adapter names no base model

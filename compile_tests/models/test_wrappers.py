@@ -84,6 +84,11 @@ def test_a_wrappers_config_follows_and_the_callers_does_not(hold, held, tmp_path
     assert not lfattn.describe(rebuilt(lfattn.unpatch(again))).patched
 
 
+def test_a_held_config_of_another_model_stays_stock():
+    model = Wrapper(tiny_config("bert"), lambda _: BertConfig())
+    assert lfattn.patch(model).settings.to_dict() == BertConfig().to_dict()
+
+
 @pytest.mark.parametrize("rows", [66, 300])
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert"])
 def test_a_position_table_of_another_length(model_type, rows, tmp_path):

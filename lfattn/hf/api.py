@@ -125,7 +125,7 @@ def _changing(
     models = [x for target, heads in found for x in (target.model, *heads)]
     held = held_configs.held_by(model, models)
     with all_or_nothing([model, *models], *others), contextlib.ExitStack() as stack:
-        for each in models:
+        for each in adapter_patches.adapted(model, models):
             stack.enter_context(adapter_patches.kept(each))
         yield
     for config in held:

@@ -6,52 +6,60 @@ An adapter counts as trained on its model's patch, unless the model lists it wit
 import contextlib
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from lfattn.hf.patching import entry
-from lfattn.hf.patching.search import holders_of
+from lfattn.hf.patching.search import holders_of, patched_parts
+from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime.state import OTHER_PATCHES, active_adapters, other_patch
 
 # These change no output, at any length that both can read.
-_ASIDE = ("format_version", "max_length", "stock_length", "tokenizer_length", "separator", "config")
+_ASIDE = {"max_length", "stock_length", "tokenizer_length", "separator", "unpad", "config"}
 
 
 def listed(model: nn.Module) -> dict[str, entry.Entry | None]:
-    """By adapter. None stands for no patch."""
+    """By adapter. None stands for no patch. `model` is the module that PEFT was given."""
     return dict(vars(model).get(OTHER_PATCHES, {}))
 
 
-def list_adapter(model: nn.Module, name: str, trained_on: entry.Entry | None) -> bool:
-    """Returns whether that is news, and differs from the model's patch."""
-    others = listed(model)
-    is_news = name not in others
-    others[name] = trained_on
-    now = _pattern(vars(getattr(model, "config", model)).get(entry.KEY))
-    vars(model)[OTHER_PATCHES] = {k: x for k, x in others.items() if _pattern(x) != now}
-    return is_news and name in listed(model)
+def set_patch(model: nn.Module, name: str, trained_on: entry.Entry | None) -> None:
+    """Warns if that is not the model's."""
+    before, now = listed(model), _pattern(current(model))
+    others = {k: x for k, x in (before | {name: trained_on}).items() if _pattern(x) != now}
+    vars(model)[OTHER_PATCHES] = others
+    if name in others and name not in before:
+        warnings.warn(other_patch(name), stacklevel=2)
+
+
+def current(model: nn.Module) -> entry.Entry | None:
+    with contextlib.suppress(ValueError):  # of a model that needs patching again
+        parts = patched_parts(model)
+        return entry.of_parts({unwrapped(path): entry.of_encoder(x) for path, x in parts})
+    return None
+
+
+def adapted(given: nn.Module, models: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules among these that may have adapters. A tuner shares its model's table of them."""
+    within = [x for top in (given, *models) for x in top.modules() if "peft_config" in vars(x)]
+    return [*dict.fromkeys([*{id(x.peft_config): x for x in within}.values(), *models])]
 
 
 @contextlib.contextmanager
-def kept(model: PreTrainedModel, but: Collection[str] | None = None) -> Iterator[None]:
+def kept(model: nn.Module, but: Collection[str] | None = None) -> Iterator[None]:
     """Around a change of patch. The adapters named go with it, and by default the active ones."""
-    # Prompts lie beside the model, in the module that holds it.
-    holders = [model] if "peft_config" in vars(model) else _prompted(model)
-    configs = [name for holder in holders for name in getattr(holder, "peft_config", ())]
-    going = active_adapters(holders[0]) if but is None and configs else but or ()
-    before = model.config.to_dict().get(entry.KEY) if configs else None
+    holder = model
+    if "peft_config" not in vars(model) and "peft" in sys.modules:  # prompts lie beside the model
+        holder = next((x for x in holders_of(model) if hasattr(x, "prompt_encoder")), model)
+    configs = getattr(holder, "peft_config", {})
+    going = active_adapters(holder) if but is None else but
+    before = dict.fromkeys(configs, current(model) if configs else None) | listed(model)
     yield
-    for name in configs:
-        now = vars(model.config).get(entry.KEY)
-        if list_adapter(model, name, now if name in going else listed(model).get(name, before)):
-            warnings.warn(other_patch(name), stacklevel=4)
-
-
-def _prompted(model: PreTrainedModel) -> list[nn.Module]:
-    holders = holders_of(model) if "peft" in sys.modules else []
-    return [x for x in holders if hasattr(x, "prompt_encoder")]
+    for name, config in configs.items():
+        set_patch(model, name, current(model) if name in going else before[name])
+        if but is None and name in going and config.auto_mapping:
+            config.auto_mapping = {k: x for k, x in config.auto_mapping.items() if k != entry.KEY}
 
 
 def _pattern(record: object) -> object:

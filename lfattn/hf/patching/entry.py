@@ -32,6 +32,13 @@ def of_encoder(target: Target) -> Entry:
     return entry | {"depth": len(target.runs())}
 
 
+def of_parts(parts: dict[str, Entry]) -> Entry | None:
+    """From those of a module's encoders, by their names in it."""
+    if set(parts) <= {""}:
+        return parts.get("")
+    return {"format_version": FORMAT_VERSION, "encoders": parts}
+
+
 def attach(config: PreTrainedConfig, entry: Entry) -> None:
     """For models that are built from this config. It is worked out afresh before each use."""
     vars(config)[KEY] = entry

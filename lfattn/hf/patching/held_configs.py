@@ -12,7 +12,8 @@ from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.config_view import viewed
 
 _DEPTH = 2  # as in GLiNER's `config.encoder_config`
-_SET_ON_LOADING = ("architectures", "dtype", "transformers_version")
+# Not the vocabulary, which wrappers often extend.
+_SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
 class Held(NamedTuple):
@@ -33,15 +34,13 @@ class Held(NamedTuple):
 
 
 def held_by(given: nn.Module, models: Sequence[PreTrainedModel]) -> list[Held]:
-    """Each goes to the model that has it, or has an equal one, or is the only one of its type."""
+    """Each goes to the model that has it, or else to the first of its type and sizes."""
     within = {module for model in models for module in model.modules()}
     found = []
     for wrapper in (module for module in given.modules() if module not in within):
         for holder, name, config in _configs_in(vars(wrapper), _DEPTH):
-            kin = [x for x in models if x.config.model_type == config.model_type]
-            same = [x for x in kin if vars(x.config) is vars(config)]
-            equal = [x for x in kin if _settings(x.config) == _settings(config)]
-            if owners := same or equal or (kin if len(kin) == 1 else []):
+            same = [x for x in models if vars(x.config) is vars(config)]
+            if owners := same or [x for x in models if _sizes(x.config) == _sizes(config)]:
                 found.append(Held(holder, name, owners[0], bool(same)))
     return found
 
@@ -55,6 +54,5 @@ def _configs_in(holder: dict[Any, Any], depth: int) -> Iterator[tuple[Any, Any, 
             yield from _configs_in(inner, depth - 1)
 
 
-def _settings(config: PreTrainedConfig) -> entry.Entry:
-    stock = entry.detach(copy.deepcopy(viewed(config))).to_diff_dict()
-    return {name: x for name, x in stock.items() if name not in _SET_ON_LOADING}
+def _sizes(config: PreTrainedConfig) -> list[object]:
+    return [getattr(config, name, None) for name in _SIZES]

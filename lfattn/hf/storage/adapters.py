@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from lfattn.hf.patching.plan import Plan
 from lfattn.hf.patching.search import patched_parts, wrappers_of
 from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime import input_checks, projections, subclass
-from lfattn.hf.runtime.state import other_patch, patched_encoders
+from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.hf.storage import formats, saving, staging
 from lfattn.hf.storage.loading import hub_options
@@ -45,12 +46,13 @@ def install() -> None:
 
 def _is_ours(self: nn.Module, values: list[object]) -> bool:
     configs = [*values, *getattr(self, "peft_config", {}).values()]
-    return bool(patched_encoders(self)) or any(map(_record_in, configs))
+    has_others = any(map(adapter_patches.listed, self.modules()))
+    return has_others or bool(patched_encoders(self)) or any(map(_record_in, configs))
 
 
 def _has_adapters(self: nn.Module, _: object) -> bool:
     """Whether weights that go into one need a patch, only their folder can tell."""
-    return bool(getattr(self, "peft_config", None))
+    return bool(getattr(self, "peft_config", None) or patched_encoders(self))
 
 
 def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> None:
@@ -62,29 +64,32 @@ def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> Non
 
 def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
     model, config = given["model"], self.peft_config[given["adapter_name"]]
-    _receive(model, given["adapter_name"], _record_in(config), config.inference_mode)
-    added = [x for _, x in patched_parts(model) if x.state and x.state.added_projections]
-    if added and hasattr(config, "target_modules") and not config.inference_mode:
-        by_type = getattr(self, "target_module_mapping", {})
-        default = by_type.get(self.get_model_config(model)["model_type"])
-        config.target_modules = default if config.target_modules is None else config.target_modules
-        projections.adapt_too(config, added[0].attention[0])
-    return stock(given)
+    with _receiving(model, given["adapter_name"], _record_in(config)):
+        added = [x for _, x in patched_parts(model) if x.state and x.state.added_projections]
+        if added and hasattr(config, "target_modules") and not config.inference_mode:
+            if config.target_modules is None:
+                by_type = getattr(self, "target_module_mapping", {})
+                config.target_modules = by_type.get(self.get_model_config(model)["model_type"])
+            projections.adapt_too(config, added[0].attention[0])
+        return stock(given)
 
 
 def _load(self: Any, given: Inputs, stock: Original) -> object:
     name, config = given.get("adapter_name") or "default", given.get("peft_config")
     config = given.get("config", config)
     if config is None and (source := given.get("model_id") or given.get("peft_model_id")):
+        staging.finish_if_killed(Path(source))
         with contextlib.suppress(OSError, ValueError):  # PEFT needs none for a name that it has
             hub = hub_options(given | (given.get("adapter_kwargs") or {}))
             config = peft.PeftConfig.from_pretrained(str(source), **hub)
     if config is None or not _is_ours(self, [config]):
         return stock(given)
-    model = next(x for x in self.modules() if isinstance(x, PreTrainedModel))
-    with all_or_nothing([model]):  # weights that don't fit must not leave their patch behind
-        _receive(model, name, _record_in(config), not given.get("is_trainable"))
+    model = self.get_base_model() if hasattr(self, "get_base_model") else self
+    model = adapter_patches.adapted(model, [model])[0]  # within a tuner or a compiled module
+    with _receiving(model, name, _record_in(config)):
         result = stock(given)
+    if _record_in(config) is None and not given.get("is_trainable"):
+        adapter_patches.set_patch(model, name, None)
     _note_prompted(self, "", getattr(self, "base_model", None))
     return result
 
@@ -108,15 +113,11 @@ def _record_in(config: object) -> entry.Entry | None:
     return (getattr(config, "auto_mapping", None) or {}).get(entry.KEY)
 
 
-def _receive(model: PreTrainedModel, name: str, record: entry.Entry | None, is_final: bool) -> None:
-    """One that records no patch and is yet to be trained will be trained on the model's."""
-    if record is None:
-        own = None if is_final else vars(getattr(model, "config", model)).get(entry.KEY)
-        if adapter_patches.list_adapter(model, name, own):
-            warnings.warn(other_patch(name), stacklevel=2)
-        return
+@contextlib.contextmanager
+def _receiving(model: nn.Module, name: str, record: entry.Entry | None) -> Iterator[None]:
+    """Around a step that gives the model an adapter. If that fails, its patch doesn't stay."""
     plans = []
-    for target, part in formats.parts(model, record):
+    for target, part in formats.parts(model, record) if record else ():
         trained, now = formats.settings_for(target, part), target.state and target.settings()
         longest = max(trained.max_length or 0, (now and now.max_length) or 0) or None
         trained = dataclasses.replace(trained, max_length=longest, stock_length=target.stock_length)
@@ -133,9 +134,10 @@ def _receive(model: PreTrainedModel, name: str, record: entry.Entry | None, is_f
             )
         if now is None or alike(now) != trained:
             plans.append(Plan(target, trained))
-    with adapter_patches.kept(model, but=[name]), all_or_nothing([model]):
+    with all_or_nothing([model]), adapter_patches.kept(model, but=[name]):
         for plan in plans:
             plan.apply()
+        yield
     for wrapper in wrappers_of(model) if plans else ():
         tokenizers.lengthen(tokenizers.held_by(wrapper), plans, was_asked=False)
 

@@ -50,7 +50,7 @@ def check_version(entry: object) -> None:
         raise damaged(f"format_version is {version!r}")
 
 
-def parts(model: PreTrainedModel, entry: Entry) -> Iterator[tuple[Target, Entry]]:
+def parts(model: nn.Module, entry: Entry) -> Iterator[tuple[Target, Entry]]:
     """Each encoder that the entry names, and what it says of it."""
     check_version(entry)
     named = entry.get("encoders", {"": entry})

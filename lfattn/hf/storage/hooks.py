@@ -8,6 +8,7 @@ import functools
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.hf.patching import entry
+from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.storage import loading, saving
@@ -28,7 +29,7 @@ def install() -> None:
 
 
 def _is_patched(model: PreTrainedModel, _: object) -> bool:
-    return hasattr(model.config, entry.KEY) or bool(patched_encoders(model))
+    return hasattr(model.config, entry.KEY) or bool(patched_encoders(model) or listed(model))
 
 
 def _new(cls: type[PreTrainedModel], *args: object, **kwargs: object) -> PreTrainedModel:

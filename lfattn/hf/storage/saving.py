@@ -28,10 +28,13 @@ ADAPTER_GUARD = " (run `import lfattn` before loading this adapter, which needs 
 _CARD = "README.md"
 
 
-def save(model: PreTrainedModel, options: Inputs, stock: Original) -> None:
+def save(model: PreTrainedModel, options: Inputs, stock: Original) -> object:
     """`options` are `save_pretrained`'s arguments, by name."""
     sizes = shapes.of(model)
     record = entry_of(model, sizes.get("", {}))
+    if options.get("distributed_checkpoint") and options.get("push_to_hub") and record:
+        entry.attach(model.config, record)  # stock uploads a folder that it puts together itself
+        return stock(options)
     with relying_on("transformers", "saving"):
         upload = getattr(model, UPLOAD) if options.get("push_to_hub") else None
     folder, weights = Path(options["save_directory"]), options.get("state_dict")
@@ -44,7 +47,7 @@ def save(model: PreTrainedModel, options: Inputs, stock: Original) -> None:
     with contextlib.nullcontext(folder) if in_place else staging.staged(folder) as stage:
         stock(options | {"save_directory": str(stage), "push_to_hub": False})
         if folder.is_file():  # which stock has reported
-            return
+            return None
         if _writes(options):
             if (stage / "adapter_config.json").exists() and vars(model).get("peft_config"):
                 stamp_adapter(stage, listed(model).get(model.active_adapters()[0], record))
@@ -56,6 +59,7 @@ def save(model: PreTrainedModel, options: Inputs, stock: Original) -> None:
         _push(model, folder, written, upload, options, stock)
     if getattr(model.config, "distributed_config", None) and torch.distributed.is_initialized():
         torch.distributed.barrier()  # as stock does, so that other ranks may read the folder
+    return None
 
 
 def _push(
@@ -110,9 +114,7 @@ def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | N
             )
         own = {k: x for k, x in shapes.differences(model, target).items() if k not in written}
         found[unwrapped(path)] = entry.of_encoder(target) | ({"config": own} if own else {})
-    if set(found) <= {""}:
-        return found.get("")
-    return {"format_version": entry.FORMAT_VERSION, "encoders": found}
+    return entry.of_parts(found)
 
 
 def stamp_adapter(folder: Path, record: Entry | None) -> None:

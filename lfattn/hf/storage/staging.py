@@ -45,9 +45,10 @@ def recover(folder: Path) -> None:
             _finish(lock.parent, folder)
 
 
-def is_unfinished(folder: Path) -> bool:
+def finish_if_killed(folder: Path) -> None:
     configs = (folder / name for name in _CONFIGS)
-    return any(x.is_file() and x.read_bytes() == _UNFINISHED.encode() for x in configs)
+    if any(x.is_file() and x.read_bytes() == _UNFINISHED.encode() for x in configs):
+        recover(folder)
 
 
 def _prepare(scratch: Path, folder: Path) -> None:
