@@ -117,7 +117,8 @@ class Attention(NamedTuple):
             sample.masks = sample.masks._replace(segment_ids=(ids != ids.roll(1, 1)).cumsum(1) % 2)
         if sample.buckets is not None:
             sample.buckets = sample.buckets.sort().values  # as DeBERTa's are
-        call, found, upstream = sample.call(sample.leaves).simplified(), sample.reference(), None
+        expected = sample.reference(gradients=self.is_backward)
+        call, found, upstream = sample.call(sample.leaves).simplified(), dict(expected), None
         if self.is_backward:
             result = Result(found["out"].to(self.case.dtype), found["lse"])
             grad_lse = sample.grad_lse if self.case.through_lse else None
@@ -130,7 +131,7 @@ class Attention(NamedTuple):
             names = [f"{name}'s gradient" for name in sample.leaves]
             found |= zip(names, tensors_in(backend.backward(call, upstream)), strict=False)
             found["out"] = upstream.result.out
-        return errors_against_dense(sample, each(Tensor.cpu, found))
+        return errors_against_dense(sample, each(Tensor.cpu, found), expected)
 
 
 _FEATURES = {

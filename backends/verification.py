@@ -13,12 +13,12 @@ import torch
 from lfattn.backends import trials
 from lfattn.backends.common import capture
 from lfattn.backends.common.samples import TOLERANCE
+from lfattn.core import first_use
 from lfattn.core.errors import WrongKernelError
-from lfattn.core.first_use import shielded
 from lfattn.kernels import cache
 
 DEVICES = capture.DEVICES
-_COMPILERS = {"triton": "triton", "tvm": "cuda.bindings"}  # the others are plain PyTorch
+_COMPILED = ("triton", "tvm")  # the others are plain PyTorch
 Trial = trials.Attention | trials.BandedProduct
 
 
@@ -33,7 +33,7 @@ _known: dict[tuple[object, ...], Verdict] = {}
 
 
 def applies(name: str, device: torch.device) -> bool:
-    is_compiled = name in _COMPILERS and device.type in DEVICES
+    is_compiled = name in _COMPILED and device.type in DEVICES
     return is_compiled and os.environ.get("LFATTN_VERIFY", "").strip() != "0"
 
 
@@ -43,15 +43,14 @@ def verify(name: str, backend: object, trial: Trial, device: torch.device) -> bo
     key = name, trial, device, is_tf32
     if key not in _known:
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        compiler = getattr(sys.modules.get(_COMPILERS[name]), "__version__", "")
-        setting = f"{gpu}, torch {torch.__version__}, {_COMPILERS[name]} {compiler}"
+        setting = f"{gpu}, torch {torch.__version__}, {_compiler(name)}"
         stem = cache.stem(_label(), [], name, setting, trial, is_tf32)
         if path := cache.find(stem, ".json"):
             _known[key] = Verdict(*json.loads(path.read_bytes()))
         elif torch.cuda.is_current_stream_capturing():
             return False
         else:
-            wrong = shielded(lambda: _wrong(backend, trial, device, is_tf32))
+            wrong = first_use.shielded(lambda: _wrong(backend, trial, device, is_tf32))
             _known[key] = Verdict(name, setting, str(trial), wrong)
             cache.try_save(stem, ".json", json.dumps(_known[key]).encode())
     if (verdict := _known[key]).wrong:
@@ -70,6 +69,15 @@ def verdicts() -> Iterator[Verdict]:
             yield Verdict(*json.loads(file.read_bytes()))
 
 
+def _compiler(name: str) -> str:
+    """The backend has loaded it by now."""
+    if name == "tvm":
+        nvrtc = sys.modules.get("cuda.bindings.nvrtc")
+        return "NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:]) if nvrtc else "no NVRTC"
+    is_interpreted = os.environ.get("TRITON_INTERPRET", "0") != "0"
+    return f"Triton {sys.modules['triton'].__version__}{', interpreted' * is_interpreted}"
+
+
 def _wrong(backend: Any, trial: Trial, device: torch.device, is_tf32: bool) -> dict[str, float]:
     # This looks for broken kernels, and must not drop one for how its GPU rounds float32.
     limit = max(TOLERANCE[trial.dtype], TOLERANCE[torch.bfloat16 if is_tf32 else torch.float16])
@@ -80,5 +88,5 @@ def _wrong(backend: Any, trial: Trial, device: torch.device, is_tf32: bool) -> d
 
 @functools.cache
 def _label() -> str:
-    folders = (Path(cache.__file__).parent, Path(__file__).parent)
+    folders = [Path(x).parent for x in (cache.__file__, first_use.__file__, __file__)]
     return cache.stem("verdict", [file for folder in folders for file in folder.rglob("*.py")])

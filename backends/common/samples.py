@@ -108,25 +108,36 @@ class Sample:
     def dropout_seed(self) -> Tensor:
         return torch.tensor(0x123456789ABCDEF + self.case.seed, device=self.device)
 
-    def reference(self, returned: Tensor | None = None) -> dict[str, Tensor]:
+    def reference(
+        self, returned: Tensor | None = None, gradients: bool = True
+    ) -> dict[str, Tensor]:
         """`dense` in float64, differentiated by autograd.
 
         With `returned`, the gradients are those of an exact backward that is handed that output.
         """
-        leaves = {k: x.detach().double().requires_grad_() for k, x in self.leaves.items()}
+        leaves = {k: x.detach().double().requires_grad_(gradients) for k, x in self.leaves.items()}
         out, lse = dense.attend(self.call(leaves))
+        if not gradients:
+            return {"out": out, "lse": lse}
+        # Without the NaN at padding, which anomaly detection would report.
+        grad_out, grad_lse = self.grad_out.nan_to_num(), self.grad_lse.nan_to_num()
         # A backward uses `out` only in grad_out . out, which stands beside the gradient of lse.
-        shift = None if returned is None else (self.grad_out * (out.detach() - returned)).sum(3)
-        return self._with_gradients(out, lse, leaves, shift)
+        shift = None if returned is None else (grad_out * (out.detach() - returned)).sum(3)
+        if self.case.through_lse:
+            shift = grad_lse.to(lse.dtype) + (0 if shift is None else shift)
+        return self._with_gradients(out, lse, leaves, grad_out, shift)
 
     def _with_gradients(
-        self, out: Tensor, lse: Tensor, leaves: dict[str, Tensor], grad_lse: Tensor | None = None
+        self,
+        out: Tensor,
+        lse: Tensor,
+        leaves: dict[str, Tensor],
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
     ) -> dict[str, Tensor]:
-        if self.case.through_lse:
-            grad_lse = self.grad_lse.to(lse.dtype) + (0 if grad_lse is None else grad_lse)
-        outputs, upstream = [out], [self.grad_out.to(out.dtype)]
+        outputs, upstream = [out], [grad_out.to(out.dtype)]
         if grad_lse is not None:
-            outputs, upstream = [out, lse], [*upstream, grad_lse]
+            outputs, upstream = [out, lse], [*upstream, grad_lse.to(lse.dtype)]
         grads = torch.autograd.grad(outputs, list(leaves.values()), upstream)
         named = {f"{name}'s gradient": grad for name, grad in zip(leaves, grads, strict=True)}
         return {"out": out.detach(), "lse": lse.detach(), **named}
@@ -187,11 +198,13 @@ def errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, f
     return worst
 
 
-def errors_against_dense(sample: Sample, found: dict[str, Tensor]) -> dict[str, float]:
-    worst = errors(found, sample.reference())
+def errors_against_dense(
+    sample: Sample, found: dict[str, Tensor], expected: dict[str, Tensor] | None = None
+) -> dict[str, float]:
+    worst = errors(found, expected or sample.reference())
     dtype = sample.case.dtype
     if dtype.itemsize == 2 and max(worst.values(), default=0) > TOLERANCE[dtype]:
         # Where a gradient's terms cancel, the output's own rounding can outweigh what is left.
-        given = errors(found, sample.reference(returned=found["out"]))
+        given = errors(found, sample.reference(found["out"], gradients=len(worst) > 2))
         worst = {name: min(error, given[name]) for name, error in worst.items()}
     return worst

@@ -161,6 +161,16 @@ def test_it_leaves_the_callers_generator_and_modes_alone(tried):
     assert tried.call_count == 2
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_anomaly_detection_finds_nothing_in_a_trial(tried):
+    inputs, mask = qkv(requires_grad=True), torch.rand(2, 20) < 0.8
+    masks = {"attention_mask": mask, "global_attention_mask": mask.roll(1)}
+    with as_on_a_gpu("tvm"), emulated(), torch.autograd.detect_anomaly():
+        out, lse = lfattn.sliding_window(*inputs, 4, global_qkv=inputs, return_lse=True, **masks)
+        (out.sum() + lse.exp().sum()).backward()
+    assert [x.wrong for x in verification.verdicts()] == [{}, {}]
+
+
 def test_it_waits_for_a_capture_to_end_and_can_be_turned_off(tried, monkeypatch):
     def call():
         lfattn.sliding_window(*qkv(1, 1), 4)

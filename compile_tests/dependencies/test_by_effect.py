@@ -42,7 +42,8 @@ def test_layers_that_are_compiled_alone_dropped_or_gone_raise_nothing(monkeypatc
         torch.testing.assert_close(model(**inputs)[0], expected)
     empty = lfattn.patch(tiny("roberta"), window=4)
     del empty.encoder.layer[:]
-    dropping = lfattn.patch(tiny("bart", encoder_layerdrop=1.0), window=4).train().encoder
+    dropping = lfattn.patch(tiny("bart"), window=4).train().encoder
+    dropping.layerdrop = 1.0
     assert empty(**inputs)[0].shape == dropping(**inputs)[0].shape
 
 

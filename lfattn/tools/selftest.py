@@ -42,7 +42,8 @@ class Sample(samples.Sample):
         with use_backend(backend):
             out, lse = sliding_window(*call.qkv, case.window, return_lse=True, **options)
         with use_backend(backward_backend or backend):
-            return self._with_gradients(out, lse, leaves)
+            grad_lse = self.grad_lse if case.through_lse else None
+            return self._with_gradients(out, lse, leaves, self.grad_out, grad_lse)
 
     def dropout_seed(self) -> Tensor:
         """The one that `sliding_window` draws in `run`."""

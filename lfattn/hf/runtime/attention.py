@@ -108,7 +108,7 @@ def _check_keywords(
     state = call.state
     lost = run is None and state.family.schedule is not None
     if global_qkv is None and state.added_projections:
-        lost = any(name.endswith("_global") for name, _ in module.named_children())
+        lost |= any(name.endswith("_global") for name, _ in module.named_children())
     if lost:
         raise changed("transformers", f"A {type(module).__name__} didn't get lfattn's keywords")
     for name, x in others.items() if state.row and not call.is_foreign else ():

@@ -110,11 +110,12 @@ def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> 
 
 
 def _always_attends(encoder: nn.Module) -> bool:
-    """Not if it has lost all its layers, or drops them at random."""
-    drops = [
-        x for name, x in vars(getattr(encoder, "config", encoder)).items() if "layerdrop" in name
-    ]
-    return any(map(layers_of, encoder.modules())) and not (encoder.training and any(drops))
+    """Not if it has lost its layers, drops them at random, or runs other code in their place."""
+    modules = list(encoder.modules())
+    drops = [x for module in modules for name, x in vars(module).items() if "layerdrop" in name]
+    drops.append(getattr(getattr(encoder, "config", None), "layerdrop", 0))
+    is_replaced = any("forward" in vars(x) and not subclass.device_hooks(x) for x in modules)
+    return any(map(layers_of, modules)) and not (is_replaced or (encoder.training and any(drops)))
 
 
 def tokens_of(inputs: Inputs) -> Tensor | None:

@@ -106,9 +106,9 @@ def warn_of_packing(inputs: Inputs, masks: Masks, state: State) -> None:
     if inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None:
         return
     if on_gpu(positions):  # a collator makes all its batches alike, so one wait is enough
-        if state.row in _packing_seen:
+        if (use := (id(state), torch.is_grad_enabled())) in _packing_seen:
             return
-        _packing_seen.add(state.row)
+        _packing_seen.add(use)
     if (masks.segment_ids is None or state.first_position > 0) and (positions[..., 1:] == 0).any():
         problem = "keep packed documents apart by them"
         problem = problem if masks.segment_ids is None else "count positions from 0"
