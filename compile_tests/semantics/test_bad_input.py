@@ -32,7 +32,7 @@ BAD = [
     ({"global_attention_mask": FLAGS[:1]}, r"global_attention_mask must .* got \(1, 10\)"),
     ({"segment_ids": FLAGS.float()}, "segment_ids must be bool or integer"),
     ({"global_qkv": (Q, K)}, "global_qkv must be .* got 2 items"),
-    ({"global_qkv": (Q[:, :, :2], K, V)}, r"global_qkv's query has shape \(2, 4, 2, 8\)"),
+    ({"global_qkv": (Q[:, :, :2], K, V)}, r"the query of global_qkv has shape \(2, 4, 2, 8\)"),
     ({"bias": torch.zeros(4, 4)}, r"bias must have shape .* got \(4, 4\)"),
     ({"scale": float("inf")}, "scale must be finite, got inf"),
     ({"scale": torch.tensor(0.5)}, "scale must be a Python number, got a Tensor"),

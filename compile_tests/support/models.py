@@ -51,7 +51,11 @@ _SPECIAL = {
     "mobilebert": {"normalization_type": "layer_norm"},  # or our large weights would overflow
     "neomme": {"head_dim": 16},
     "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local", "lsh"]},
-    "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "switch_transformers": {
+        "num_sparse_encoder_layers": 1,
+        "num_sparse_decoder_layers": 1,
+        "expert_capacity": 1000,  # or packed documents would compete for it, by chance
+    },
     "vit": {"image_size": 24, "patch_size": 4},
     "wav2vec2": {
         "conv_dim": [8] * 7,

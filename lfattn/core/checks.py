@@ -20,7 +20,7 @@ def check_call(call: Call) -> None:
             _check_mask(name, mask, query)
     if call.global_qkv is not None:
         for name, given, ordinary in zip(QKV._fields, call.global_qkv, call.qkv, strict=True):
-            check_alike(f"global_qkv's {name}", given, name, ordinary)
+            check_alike(f"the {name} of global_qkv", given, name, ordinary)
     if call.bias is not None:
         _check_bias(call.bias, query)
     if call.content is not None:
