@@ -15,7 +15,8 @@ from benchmarks import distributed
 from benchmarks.workload import Workload
 from compile_tests.support.ranks import on_ranks, own_part
 from compile_tests.support.strategies import ALL_DTYPES, cases
-from lfattn import sliding_window
+from lfattn import ContentBias, sliding_window
+from lfattn.core.call import Masks
 from lfattn.ops.sharding import crossing, sequence
 from lfattn.tools import selftest
 from lfattn.tools.selftest import Case, Sample
@@ -76,12 +77,12 @@ def attend_in_slices(mesh, placements, distributed_masks):
         return own_part(x, mesh, where)
 
     def attend(query, key, value, window, *, global_qkv, bias, **options):
-        if isinstance(bias, selftest.ContentBias):
+        if isinstance(bias, ContentBias):
             bias = bias._replace(by_query=spread(bias.by_query), by_key=spread(bias.by_key))
         elif bias is not None:
             bias = spread(bias, [WHOLE] * mesh.ndim)
         like_tokens = [{SEQUENCE: Shard(1), BATCH: BATCH}.get(x, WHOLE) for x in placements]
-        for name in selftest.Masks._fields if distributed_masks else ():
+        for name in Masks._fields if distributed_masks else ():
             if options[name] is not None:
                 options[name] = spread(options[name], like_tokens)
         results = sliding_window(
