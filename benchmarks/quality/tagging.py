@@ -41,7 +41,8 @@ class Tagging(Task[_Entities]):
 
     def score(self, outputs: Sequence[_Entities], items: Sequence[int]) -> float:
         shared = sum(len(outputs[at] & self.reference(at)) for at in items)
-        return 2 * shared / sum(len(outputs[at]) + len(self.reference(at)) for at in items)
+        total = sum(len(outputs[at]) + len(self.reference(at)) for at in items)
+        return 2 * shared / total if total else 1.0  # neither found a name
 
     def _tagger(self, model: PreTrainedModel, limit: int) -> Any:
         tokenizer = copy.deepcopy(self.tokenizer)

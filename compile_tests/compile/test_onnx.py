@@ -233,4 +233,5 @@ def test_the_exporter_is_found_though_it_is_imported_later():
         x = torch.randn(1, 2, 5, 4)
         print(torch.allclose(torch.onnx.export(Model().eval(), (x,), verbose=False)(x)[0], x))
     """
-    assert run_python(code).split() == ["[]", "True"]
+    imported, *_, is_right = run_python(code).split()  # an older exporter prints between them
+    assert (imported, is_right) == ("[]", "True")

@@ -3,6 +3,7 @@
 Renaming it in our source is the same to us as renaming it in theirs, and also works for C++.
 """
 
+import contextlib
 import copy
 import importlib.machinery
 import os
@@ -165,7 +166,8 @@ def onnx():
 def outcome(feature):
     """ "right", or the dependency that the error names."""
     try:
-        globals()[feature]()
+        with contextlib.redirect_stdout(sys.stderr):  # an older ONNX exporter prints
+            globals()[feature]()
     except Exception as error:
         named = re.search(r"This is (\w+) \d\S+, and the last that lfattn was tested", str(error))
         if named is None:

@@ -69,7 +69,8 @@ def test_the_cpu_kernels_scratch_is_less_than_a_query():
 
 @pytest.mark.filterwarnings("ignore")
 def test_whole_models():
-    few = {"num_hidden_layers": 1, "vocab_size": 1000, "pad_token_id": 0}
+    # Older transformers builds no ModernBERT with one kind of layer.
+    few = {"num_hidden_layers": 2, "vocab_size": 1000, "pad_token_id": 0}
     assert "times the FLOPs" in models.report(models.measure(TINY, 1, **few))
     assert "half padding, training" in padding.report(padding.measure(TINY, 1))
     assert "MiB" in exported.report(exported.measure(TINY, 1, **few))

@@ -6,7 +6,9 @@ Never regenerate a folder in `checkpoints`: users have files like it. Add one fo
 import dataclasses
 import json
 import pkgutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +25,13 @@ STORED = Path(__file__).parent / "checkpoints"
 FOLDERS = sorted(x.parent for x in STORED.glob("release-*/*/expected.safetensors"))
 ADAPTERS = sorted(x.parent for x in STORED.glob("release-*/adapters/*/adapter_config.json"))
 TEXTS = [" ".join(f"w{i}" for i in range(words)) for words in (90, 30)]
+
+
+@pytest.fixture(autouse=True)
+def _kernel_modes(monkeypatch):
+    """Newer transformers leaves this enum on a loaded model. Older ones lack its package."""
+    if IS_OLDER:
+        monkeypatch.setitem(sys.modules, "kernels._internals.layer.mode", SimpleNamespace(Mode=int))
 
 
 def name_of(folder):

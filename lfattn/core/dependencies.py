@@ -1,7 +1,7 @@
 """Users meet each new release of a dependency before we do. What then fails must say so."""
 
 import contextlib
-import importlib.metadata
+import sys
 from collections.abc import Iterator
 
 from lfattn.core.errors import DependencyError
@@ -12,7 +12,7 @@ LAST_TESTED = {"torch": "2.16", "transformers": "5.27", "peft": "0.22"}
 def changed(package: str, problem: str) -> DependencyError:
     tested = LAST_TESTED[package]
     return DependencyError(
-        f"{problem}. This is {package} {importlib.metadata.version(package)}, and the last that "
+        f"{problem}. This is {package} {sys.modules[package].__version__}, and the last that "
         f"lfattn was tested with is {tested}. Upgrade lfattn, or run "
         f"pip install '{package}=={tested}.*'."
     )

@@ -97,7 +97,8 @@ def sliding_window(
     Returns:
         The output, (B, H, N, Dv), or `(output, lse)`.
     """
-    try:
+
+    def attend() -> Tensor | tuple[Tensor, Tensor]:
         _check_numbers(scale, softcap, dropout_p)
         content, table = (bias, None) if isinstance(bias, ContentBias) else (None, bias)
         qkv, special = QKV(query, key, value), _three(global_qkv)
@@ -107,13 +108,18 @@ def sliding_window(
         dropout = Dropout(dropout_p, draw_seed(query.device)) if dropout_p != 0 else None
         call = Call(qkv, pattern, masks, special, table, scale, softcap, dropout, content)
         out, lse = compute(call)
-    except Exception as error:
-        if hasattr(query, "device_mesh") and not torch.compiler.is_compiling():
-            from lfattn.ops.sharding import report_refusal
+        return (out, lse) if return_lse else out
 
-            report_refusal(error, query)
+    # Under a `try`, torch 2.11's compiler would drop an error's message.
+    if torch.compiler.is_compiling() or not hasattr(query, "device_mesh"):
+        return attend()
+    try:
+        return attend()
+    except Exception as error:
+        from lfattn.ops.sharding import report_refusal
+
+        report_refusal(error, query)
         raise
-    return (out, lse) if return_lse else out
 
 
 def compute(call: Call) -> tuple[Tensor, Tensor]:

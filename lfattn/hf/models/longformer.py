@@ -57,18 +57,20 @@ def default_globals(head: PreTrainedModel, inputs: Inputs) -> None:
 
 
 def run_longformer(model: LongformerModel, inputs: Inputs) -> object:
-    from transformers.models.longformer import modeling_longformer as stock
+    from transformers.models.longformer.modeling_longformer import (
+        LongformerBaseModelOutputWithPooling,
+    )
 
     names = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
     run = _Run(model, inputs, model.embeddings(**{name: inputs.get(name) for name in names}))
     for layer in model.encoder.layer:
         run.add(*layer(run.hidden))
     pooled = None if model.pooler is None else model.pooler(run.hidden)
-    return run.output(stock.LongformerBaseModelOutputWithPooling, pooler_output=pooled)
+    return run.output(LongformerBaseModelOutputWithPooling, pooler_output=pooled)
 
 
 def run_led(model: LEDEncoder, inputs: Inputs) -> object:
-    from transformers.models.led import modeling_led as stock
+    from transformers.models.led.modeling_led import LEDEncoderBaseModelOutput
 
     hidden = inputs.get("inputs_embeds")
     hidden = model.embed_tokens(inputs["input_ids"]) if hidden is None else hidden
@@ -79,7 +81,7 @@ def run_led(model: LEDEncoder, inputs: Inputs) -> object:
             run.add(run.hidden)
         else:
             run.add(*layer(run.hidden, None))
-    return run.output(stock.LEDEncoderBaseModelOutput)
+    return run.output(LEDEncoderBaseModelOutput)
 
 
 def attention(module: nn.Module, inputs: Inputs, stock: Stock) -> tuple[Tensor, ...]:

@@ -37,7 +37,7 @@ def plan(masks: Masks, tokens: Tensor) -> Unpadded | None:
     real = _packed(real, unpadded)
     real = None if real.is_cpu and can_read(real) and real.all() else real
     is_global = None if is_global is None else _packed(is_global, unpadded)
-    return unpadded._replace(masks=Masks(real, is_global, _packed(ids, unpadded)))
+    return Unpadded(index, batch, length, Masks(real, is_global, _packed(ids, unpadded)))
 
 
 def around_layer(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
