@@ -34,7 +34,8 @@ class Placement(NamedTuple):
 
     def copy(self, x: Tensor, device: torch.device) -> Tensor:
         strides, size = [0] * x.dim(), 1
-        for dim in (3, 1, 2, 0) if self.is_by_token else reversed(range(x.dim())):
+        order = (3, 1, 2, 0) if self.is_by_token else reversed(range(x.dim()))
+        for dim in sorted(order, key=lambda dim: self.strides[dim : dim + 1] != (1,)):
             if self.strides and not self.strides[dim] == size == 1:
                 size += -size % 16 + self.strides[dim] % 16
             strides[dim], size = size, size * x.shape[dim]

@@ -188,8 +188,8 @@ def test_it_waits_for_a_capture_to_end_and_can_be_turned_off(tried, monkeypatch)
 @settings(max_examples=settings().max_examples // 2)
 @given(NOT_EMPTY, st.integers(0, 20), st.integers(0, 16))
 def test_a_trial_launches_the_very_kernels_of_its_call(case, which, elements):
-    # With one column, a stride may be 1 only because an input is short, which no trial can copy.
-    assume(1 not in (case.size, case.value_size, case.content_columns))
+    # With one token or one column, two strides may be 1, which no larger input can copy.
+    assume(1 not in (case.length, case.size, case.value_size, case.content_columns))
 
     def kernels():
         return {where[4] for where, *_ in gpu.launches}

@@ -69,9 +69,13 @@ def test_a_saved_folder(folder, tmp_path):
 
 
 # A pickle also holds transformers' own objects, and ModernBERT's don't exist in its older releases.
+# Those also misread the state of Hub kernels that a newer one left on the sentence model.
+_NEED_NEWER = ("ad31d17/modernbert", "8d3167e/sentence")
+
+
 @pytest.mark.parametrize(
     "folder",
-    [x for x in FOLDERS if not (IS_OLDER and x.name == "modernbert")],
+    [x for x in FOLDERS if not (IS_OLDER and name_of(x) in _NEED_NEWER)],
     ids=name_of,
 )
 def test_a_pickled_model(folder, tmp_path):
