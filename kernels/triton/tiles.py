@@ -43,8 +43,8 @@ def with_content_bias(kernel: Kernel, tiles: Tiles) -> Tiles:
     """Each score then takes three gathers, whose addresses need registers."""
     widest = 32 if kernel == "forward" else 16
     tiles = tiles._replace(tile_n=min(tiles.tile_n, widest), tile_global=16, max_registers=None)
-    # With four warps, the keys' two accumulators leave too few.
-    return tiles._replace(num_warps=8) if kernel == "backward_key" else tiles
+    # With as many rows as usual, the keys' two accumulators leave too few.
+    return tiles._replace(tile_m=max(tiles.tile_m // 2, 16)) if kernel == "backward_key" else tiles
 
 
 def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int) -> Tiles:
