@@ -184,7 +184,7 @@ PARTS = {
         ),
         (
             "positions off by one",
-            "lfattn/hf/patching/tables.py",
+            "lfattn/hf/runtime/table_rows.py",
             "(index - reserved) % whole",
             "(index - reserved + 1) % whole",
         ),

@@ -41,7 +41,9 @@ class Retrieval(Task[Tensor]):
             self.queries[item] = [self._embed(self.stock, x, self.stock_limit) for x in taken]
 
     def methods(self) -> dict[str, Method[Tensor]]:
-        return super().methods() | {"stock, best chunk": self._chunks}
+        model = self.patched_model(trained_length=self.TRAINED_LENGTH, max_length="any")
+        late = functools.partial(self._spans, model)
+        return super().methods() | {"stock, best chunk": self._chunks, "late chunking": late}
 
     def trials(self) -> dict[str, Method[Tensor]]:
         """Also LongEmbed's two ways to squeeze a document into the trained positions."""
@@ -73,6 +75,11 @@ class Retrieval(Task[Tensor]):
         return self._embed(
             self.stock, self.items[item], self.stock_limit, return_overflowing_tokens=True
         )
+
+    def _spans(self, model: PreTrainedModel, item: int) -> Tensor:
+        """From one pass, as long as the chunks."""
+        (inputs,) = self.passes(self.tokenizer([self.items[item]], verbose=False))
+        return _pooled(model(**inputs).last_hidden_state[:, 1:-1].split(self.stock_limit - 2, 1))
 
     def _embed(self, model: PreTrainedModel, text: str, limit: int, **options: object) -> Tensor:
         found = self.tokenizer([text], truncation=True, max_length=limit, **options)

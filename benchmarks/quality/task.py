@@ -18,6 +18,7 @@ TRUNCATED, CHUNKS = "stock, truncated", "stock, in chunks"
 BARE, RECOMMENDED = "bare patch", "recommended patch"
 LONGEST = 4096
 _WINDOW_SHARES = ((1, 3), (1, 2), (2, 3), (1, 1))  # of the trained length
+_OVERLAP_SHARES = (32, 16, 8, 4)
 
 Output = TypeVar("Output")
 Method = Callable[[int], Output]  # takes an item's number
@@ -51,6 +52,10 @@ class Task(abc.ABC, Generic[Output]):
     def score(self, outputs: Sequence[Output], items: Sequence[int]) -> float:
         """From 0 to 1, over these items. `outputs` has every item's."""
 
+    def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, float]:
+        """More figures for the method of this name. `outputs` has every method's."""
+        return {}
+
     @property
     def stock_limit(self) -> int:
         return 512
@@ -73,9 +78,16 @@ class Task(abc.ABC, Generic[Output]):
                 trained_length=length,
                 window=length * part // whole // 2 * 2,
                 global_tokens="question",
+                overlap=0,
             )
             for part, whole in _WINDOW_SHARES
         }
+
+    def overlaps(self) -> dict[str, Method[Output]]:
+        """The candidates for the default overlap."""
+        length = self.TRAINED_LENGTH
+        candidates = [0, *(length // share for share in _OVERLAP_SHARES)]
+        return {f"overlap {x}": self.patched(trained_length=length, overlap=x) for x in candidates}
 
     def patched(self, **options: Any) -> Method[Output]:
         return functools.partial(self.read, self.patched_model(**options), LONGEST)

@@ -139,7 +139,7 @@ def test_an_input_that_fits_takes_the_stock_models_kernel():
 )
 def test_positions_repeat_below_the_trained_length(model_type, first, kept):
     models = [
-        lfattn.patch(tiny(model_type), window=8, max_length=120, trained_length=x)
+        lfattn.patch(tiny(model_type), window=8, max_length=120, trained_length=x, overlap=0)
         for x in (30, None)
     ]
     model, plain = (x.encoder if x.config.is_encoder_decoder else x for x in models)

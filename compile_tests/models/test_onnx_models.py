@@ -51,6 +51,10 @@ def swept(*values):
         ("bert", {}, ["token_type_ids"]),
         swept("bert", {"window": 8}, GIVEN),
         swept("roberta", {"trained_length": 32}, ["seq_idx"]),
+        swept(
+            "bert", {"trained_length": 32, "balance": True, "max_length": "any"}, ["token_type_ids"]
+        ),
+        swept("marian", {"max_length": "any"}, []),
         swept("distilbert", {"window": 8, "global_projections": True}, []),
         swept("deberta-v2", {"window": 8, "dilation": [1, 1, 2, 3]}, GIVEN),
         swept("t5", {"window": 8, "unpad": True}, GIVEN),
@@ -60,7 +64,7 @@ def swept(*values):
 )
 @torch.no_grad()
 def test_export(model_type, options, names, tmp_path):
-    model = Target(lfattn.patch(tiny(model_type), max_length=400, **options)).encoder
+    model = Target(lfattn.patch(tiny(model_type), **{"max_length": 400} | options)).encoder
     traced, path = example(names, 2, 40, 2), tmp_path / "model.onnx"
     shapes = {name: {0: "batch", 1: "length"} for name in traced}
     torch.onnx.export(model, (), path, kwargs=traced, dynamic_shapes=shapes)

@@ -94,7 +94,8 @@ def options(mesh):
     packed = {"seq_idx": (torch.arange(100) // 45).expand(2, -1)}
     plain_deberta = {"conv_kernel_size": 0}
     for model_type, config, settings, inputs in (
-        ("roberta", {}, {"trained_length": 32}, tokens(100) | packed),
+        ("roberta", {}, {"trained_length": 32, "overlap": 0}, tokens(100) | packed),
+        ("bert", {}, {"max_length": "any"}, tokens(100)),
         ("bert", {}, {}, tokens(40)),  # full attention
         ("bert", {}, {"window": 2}, {"input_ids": tokens(4)["input_ids"]}),  # a rank with no token
         (
@@ -107,8 +108,13 @@ def options(mesh):
         ("deberta-v2", plain_deberta, {"window": 8, "block": 8}, tokens(100) | given),
         ("modernbert", {}, {}, tokens(100)),
     ):
-        model = lfattn.patch(tiny(model_type, **config), max_length=100, **settings)
+        model = lfattn.patch(tiny(model_type, **config), **{"max_length": 100} | settings)
         compare_encoder(model, inputs, mesh)
+    with pytest.warns(UserWarning, match="gets overlap=0, since its sequence is sharded"):
+        model = lfattn.shard_sequence(lfattn.patch(tiny("bert"), trained_length=32), mesh)
+    assert model.config.to_dict()["lfattn"]["overlap"] == 0
+    with pytest.raises(lfattn.UnsupportedModelError, match="balance=True"):
+        lfattn.shard_sequence(lfattn.patch(tiny("bert"), balance=True), mesh)
 
 
 def heads(mesh):

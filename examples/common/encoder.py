@@ -43,10 +43,12 @@ def load(options: argparse.Namespace, head: Any, global_tokens: str, **settings:
         tokenizer.model_max_length = limit
     else:
         kept = dict(lfattn.describe(model).options)
-        kept["max_length"] = max(kept.get("max_length") or 0, options.length or 0) or None
+        if kept.get("max_length") != "any":
+            kept["max_length"] = max(kept.get("max_length") or 0, options.length or 0) or None
         given = {"window": options.window, "trained_length": options.trained_length}
         kept |= {name: x for name, x in given.items() if x is not None}
-        kept["global_tokens"] = global_tokens
+        if not kept.get("balance"):  # which goes with the question rule
+            kept["global_tokens"] = global_tokens
         lfattn.patch(model, tokenizer=tokenizer, **kept)
-    tokenizer.model_max_length = options.length or tokenizer.model_max_length
+    tokenizer.model_max_length = options.length or min(tokenizer.model_max_length, 2**29)
     return model, tokenizer

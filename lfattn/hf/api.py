@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -37,8 +37,10 @@ def patch(
     layers: Exceptions | None = None,
     global_tokens: str | Sequence[int] | None = None,
     global_projections: bool | None = None,
-    max_length: int | None = None,
+    max_length: int | Literal["any"] | None = None,
     trained_length: int | None = None,
+    overlap: int | None = None,
+    balance: bool | None = None,
     unpad: bool = False,
     tokenizer: object = None,
 ) -> Model:
@@ -59,9 +61,14 @@ def patch(
             ids, or the `"question"`: all before a pair's second text, and a single text's ends.
         global_projections: add separate query, key and value weights for the global tokens' rows,
             starting as copies.
-        max_length: the position table grows to this by copying; 4096 by default.
+        max_length: the position table grows to this by copying; 4096 by default. `"any"` sets no
+            limit, and leaves the table as it is.
         trained_length: the longest input that the weights were last trained on, such as 384 for
             SQuAD readers. Positions repeat below it.
+        overlap: how many tokens are read twice where the positions start again, so that none
+            lacks its neighbours. An eighth of `trained_length` by default, and at most a quarter.
+        balance: in a long document, keep the question's share of attention what it was at the
+            trained length. For readers and rerankers, with no pattern named.
         unpad: run the layers on the batch's documents without their padding. The outputs at real
             tokens are the same.
         tokenizer: its `model_max_length` is raised to the model's.
@@ -81,6 +88,8 @@ def patch(
         "global_projections": global_projections,
         "max_length": max_length,
         "trained_length": trained_length,
+        "overlap": overlap,
+        "balance": balance,
         "unpad": unpad,
     }
     given = {name: x for name, x in options.items() if x is not None}
@@ -90,12 +99,15 @@ def patch(
     for target, heads in found:
         plans.append(Plan(target, defaults.settings(target, given, all_tokenizers), heads))
         probe.verify(target, plans[-1].settings)
-    for message in dict.fromkeys(x for plan in plans for x in advice.about(plan)):
+    messages = [x for plan in plans for x in advice.about(plan)]
+    messages += [x for plan in plans for x in advice.about_padding(plan, model, all_tokenizers)]
+    messages += [x for plan in plans for x in advice.about_questions(plan) if balance is None]
+    for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=2)
     with _changing(model, found, *all_tokenizers):
         for plan in plans:
             plan.apply()
-        tokenizers.lengthen(all_tokenizers, plans, max_length is not None)
+        tokenizers.lengthen(model, passed, plans, max_length is not None)
     return model
 
 
@@ -110,10 +122,7 @@ def unpatch(model: Model) -> Model:
             resize(strip(target, heads))
     for target, _ in patched:
         if target.state is not None:
-            for tokenizer in tokenizers.held_by(model):
-                shorter = min(tokenizer.model_max_length, target.stock_length or defaults.LENGTH)
-                tokenizer.model_max_length = target.state.settings.tokenizer_length or shorter
-            tokenizers.restore(target.encoder)
+            tokenizers.restore(model, target)
     return model
 
 

@@ -10,10 +10,8 @@ from torch import nn
 from lfattn.core.table import format_table
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.projections import has_global
-from lfattn.hf.runtime.settings import PATTERN_OPTIONS, GlobalTokens
+from lfattn.hf.runtime.settings import ANY, GlobalTokens
 from lfattn.hf.runtime.state import SHARDING
-
-_LENGTHS = ("max_length", "trained_length")
 
 
 class LayerDescription(NamedTuple):
@@ -36,6 +34,8 @@ class Description:
     full_length: int | None = None  # documents up to this long get full attention
     unpad: bool = False
     is_sharded: bool = False  # by `shard_sequence`
+    overlap: int = 0
+    balance: bool = False
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -62,7 +62,12 @@ class Description:
             lines[0] += ", sequence sharded"
         if self.full_length is not None:
             lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
-        return "\n".join([*lines, format_table(rows)])
+        lines.append(format_table(rows))
+        if self.overlap:
+            lines.append(f"Positions start again with an overlap of {self.overlap}.")
+        if self.balance:
+            lines.append("Global tokens keep their trained share of attention.")
+        return "\n".join(lines)
 
 
 def describe(model: nn.Module) -> Description:
@@ -84,17 +89,19 @@ def describe(model: nn.Module) -> Description:
                 rule,
                 has_global(module),
             )
-    names = _LENGTHS if settings.full_length else (*PATTERN_OPTIONS, *_LENGTHS)
-    options = {name: getattr(settings, name) for name in names}
-    options |= {"unpad": True} if settings.unpad else {}
+    limit = target.tables.limit
+    if limit and settings.table_length:
+        limit = None if settings.asked_length == ANY else settings.max_length
     return Description(
         model_type=target.type,
         patched=True,
-        max_length=target.tables.limit,
+        max_length=limit,
         layers=tuple(layers),
-        options=options,
+        options=settings.options(),
         trained_length=settings.trained_length,
         full_length=settings.full_length,
         unpad=settings.unpad,
         is_sharded=SHARDING in vars(target.encoder),
+        overlap=settings.overlap,
+        balance=settings.balance,
     )

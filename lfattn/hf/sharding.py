@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,10 +10,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
+from lfattn.hf.patching import defaults
 from lfattn.hf.patching.search import holders_of, targets
 from lfattn.hf.patching.target import Target, sides
 from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.state import SHARDING
+from lfattn.hf.runtime.state import SHARDING, STATE
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -65,6 +67,9 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
             _check(target)
         facts["the patch"] = [target.settings() for target, _ in found]
     for target, heads in found:
+        state = getattr(target.encoder, STATE)
+        settings = defaults.without_overlap(state.settings, "its sequence is sharded")
+        vars(target.encoder)[STATE] = dataclasses.replace(state, settings=settings)
         is_alone = not heads and _is_outermost(model)
         has_token_head = is_alone and _is_named(target.model, _TOKEN_HEADS)
         is_encoder = target.model is target.encoder or _is_named(target.model, ("EncoderModel",))
@@ -126,6 +131,8 @@ def objection(target: Target) -> str | None:
         return "its decoder attends to every token. Shard the encoder's class alone"
     if target.settings().unpad:
         return "unpad=True would give each rank other tokens. Patch it without"
+    if target.settings().balance:
+        return "balance=True is not served across ranks. Patch it without"
     if "position_ids" not in forward.names and (target.tables.tables or target.tables.generated):
         return "it takes no position_ids, so every slice would start at position 0"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):

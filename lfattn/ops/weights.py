@@ -21,10 +21,19 @@ class Banded(NamedTuple):
     is_used: Tensor  # (B, G)
 
 
-def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+class Copies(NamedTuple):
+    """A call's M tokens as copies of N, for which the weights are then given."""
+
+    source: Tensor  # (B, M): the token that each is a copy of
+    kept: Tensor  # (B, N): the copy whose row counts as the token's
+    is_kept: Tensor  # (B, M)
+
+
+def with_square(call: Call, copies: Copies | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp, and the (B, H, N, N) weights after dropout."""
     check_call(call)
     batch, heads, length, _ = call.qkv.query.shape
+    length = length if copies is None else copies.kept.shape[1]
     _check_size(batch, heads, length, length, "Pass fewer or shorter inputs")
     is_global = dense.tokens(call).is_global[:, None, :, None]
     seen = dense.allowed(call)
@@ -32,14 +41,16 @@ def with_square(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     if call.global_qkv is not None:
         special, special_lse = dense.weights(call, call.global_qkv, seen)
         weights, lse = special.where(is_global, weights), special_lse.where(is_global[..., 0], lse)
-    weights = weights.to(call.qkv.query.dtype)
+    shown = weights = weights.to(call.qkv.query.dtype)
+    if copies is not None:
+        weights, shown = _merged(weights, copies, copies.source[:, None], length, copies.is_kept)
     out = weights @ _values(call, call.qkv.value)
     if call.global_qkv is not None:
         out = (weights @ _values(call, call.global_qkv.value)).where(is_global, out)
-    return out, lse, weights
+    return out, lse, shown
 
 
-def with_band(call: Call) -> tuple[Tensor, Banded]:
+def with_band(call: Call, copies: Copies | None = None) -> tuple[Tensor, Banded]:
     """In linear memory. For calls with no bias, cap, causality or shared key heads."""
     check_call(call)
     (query, key, value), pattern = call.qkv, call.pattern
@@ -84,7 +95,12 @@ def with_band(call: Call) -> tuple[Tensor, Banded]:
         b = torch.arange(batch, device=device)[:, None, None, None]
         h = torch.arange(heads, device=device)[:, None, None]
         weights = weights * call.dropout.keep(b, h, i, columns) * call.dropout.gain
-    local = weights.to(query.dtype)
+    shown = local = weights.to(query.dtype)
+    if copies is not None:  # which need a dilation of 1
+        source, slots = copies.source.to(device), torch.arange(local.shape[3], device=device)
+        in_band = (source[:, inside[0]] - source[..., None] + left).clamp(0, left + right) + count
+        merged = torch.cat([slots[:count].expand(batch, length, -1), in_band], 2)
+        local, shown = _merged(local, copies, merged, len(slots), copies.is_kept)
     out = local[..., :count] @ at_globals(value)
     out = out + diagonal_mm(
         local[..., count:], value, (left, right), mode="context", dilation=dilation
@@ -93,8 +109,32 @@ def with_band(call: Call) -> tuple[Tensor, Banded]:
     query, key, value = call.global_qkv or call.qkv
     products = (at_globals(query) * call.score_scale) @ key.mT
     of_globals = row_weights(call, rows, products).where(rows.is_used[:, None, :, None], 0).mT
+    shown_of_globals = of_globals
+    if copies is not None:
+        slots = torch.arange(count, device=device)[None, None]
+        of_globals, shown_of_globals = _merged(of_globals, copies, slots, count, None)
     out = rows.put(out, of_globals.mT @ _values(call, value))
-    return out, Banded(local, of_globals, rows.is_used)
+    return out, Banded(shown, shown_of_globals, rows.is_used)
+
+
+def _merged(
+    weights: Tensor, copies: Copies, columns: Tensor, width: int, counts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Adds up the rows of a token's copies, or of those that `counts` marks, at `columns`.
+
+    Returns the weights, as they were but now made from that sum, and the sum.
+    """
+    (batch, heads, *_), length, device = weights.shape, copies.kept.shape[1], weights.device
+    cells = copies.source.to(device)[..., None] * width + columns.to(device)
+    cells = cells.flatten(1)[:, None].expand(-1, heads, -1)
+    counted = weights if counts is None else weights * counts.to(device)[:, None, :, None]
+    total = weights.new_zeros(batch, heads, length * width)
+    total = total.scatter_add(2, cells, counted.flatten(2))
+    shown = total.view(batch, heads, length, width).clone()
+    # Exactly 1. The gradient that passes through `shown` is taken back through `total`.
+    is_large = total > torch.finfo(total.dtype).tiny
+    ratio = shown.flatten(2).where(is_large, 1) / total.where(is_large, 1)
+    return weights * ratio.gather(2, cells).view_as(weights), shown
 
 
 def _values(call: Call, value: Tensor) -> Tensor:

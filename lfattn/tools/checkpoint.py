@@ -19,7 +19,7 @@ from lfattn.hf.runtime.settings import PATTERN_OPTIONS
 from lfattn.hf.storage import formats, staging
 
 _CONFIG, _ADAPTER, _MODULES = "config.json", "adapter_config.json", "modules.json"
-_SHOWN = (*PATTERN_OPTIONS, "max_length", "trained_length", "full_length")
+_SHOWN = (*PATTERN_OPTIONS, "max_length", "trained_length", "overlap", "balance", "full_length")
 
 
 def describe(folder: Path, trust_remote_code: bool) -> str:

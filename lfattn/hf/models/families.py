@@ -88,6 +88,7 @@ _T5 = Family(methods={"compute_bias": relative_bias.t5})
 _DEBERTA = _own("DisentangledSelfAttention")._replace(
     methods={"get_attention_mask": deberta.nothing, "get_rel_pos": deberta.nothing},
     pinned=("max_relative_positions",),
+    averages_padding=True,
 )
 _BIG_BIRD = Family(
     ("BigBirdSelfAttention", "BigBirdBlockSparseAttention"),
@@ -121,7 +122,11 @@ FAMILIES |= {
         methods={"AlbertTransformer.forward": albert.run_layers},
         layer="AlbertLayer",
     ),
-    "clip_text_model": Family(causal=True, needs_whole="it pools its last token"),
+    "clip_text_model": Family(
+        causal=True,
+        methods={"CLIPTextEmbeddings.forward": position_tables.clip},
+        needs_whole="it pools its last token",
+    ),
     "m2m_100": Family(table=_GENERATED),
     "neomme": Family(
         own_window=_flash_window, by_token={"initial_hidden_states": 1, "value_embeds": 1}
@@ -133,7 +138,12 @@ FAMILIES |= {
         own_window=functools.partial(_either_side, "sliding_window"), read_masks=_pad_by_id
     ),
     "t5gemma2": Family(within="text_model", own_window=_t5gemma2_window),
-    "tipsv2_text_model": Family(capped=True, needs_whole="it pools the mean of all tokens"),
+    "tipsv2_text_model": Family(
+        methods={"Tipsv2TextEmbeddings.forward": position_tables.clip},
+        needs_whole="it pools the mean of all tokens",
+        pools_by_mask=True,
+        capped=True,
+    ),
     "vit": Family(text=False, trained_length=_patch_count),
     "wav2vec2": Family(within="encoder", text=False),
     "whisper": Family(

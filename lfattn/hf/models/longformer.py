@@ -123,6 +123,8 @@ class _Run:
     def _as_stock(self, weights: Banded) -> Tensor:
         """Stock leaves these padded to a multiple of its window, and unused columns uniform."""
         window = self.config.attention_window
-        padding = -self.hidden.shape[1] % (window if isinstance(window, int) else max(window))
+        padding = -weights.of_globals.shape[2] % (
+            window if isinstance(window, int) else max(window)
+        )
         padded = nn.functional.pad(weights.of_globals, (0, 0, 0, padding))
         return padded.where(weights.is_used[:, None, None], 1 / padded.shape[2])

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator
 
-from lfattn.hf.patching import layers
+from torch import nn
+
+from lfattn.hf.patching import defaults, layers
 from lfattn.hf.patching.plan import Plan
+from lfattn.hf.patching.tokenizers import Tokenizer
+from lfattn.hf.runtime.input_checks import LEFT_PADDING
+from lfattn.hf.runtime.settings import ANY
 
 _TOKEN_TASKS = ("ForQuestionAnswering", "ForQuestionAnsweringSimple", "ForTokenClassification")
 
@@ -13,7 +18,8 @@ def about(plan: Plan) -> Iterator[str]:
     stock = settings.trained_length or settings.stock_length
     patterns = [layer.pattern for layer in plan.layers if layer.pattern]
     widest = max((x.left + x.right + x.block - 1 for x in patterns), default=0)
-    if stock and plan.length and target.tables.tables and min(widest, plan.length) > stock:
+    yield from _about_trained_length(plan)
+    if stock and target.tables.tables and min(widest, plan.reach or 0) > stock:
         yield (
             f"window {widest} is wider than the {stock} positions that the model was "
             "trained on. Quality collapses there until it is fine-tuned."
@@ -54,4 +60,48 @@ def about(plan: Plan) -> Iterator[str]:
             "Pass trained_length= with the longest input that this head was fine-tuned on, such "
             "as 384 for SQuAD readers or 128 for most taggers. Such heads go wrong at positions "
             "and distances that fine-tuning never showed them, which long documents reach."
+        )
+
+
+def _about_trained_length(plan: Plan) -> Iterator[str]:
+    target, trained = plan.target, plan.settings.trained_length
+    before = target.state and target.state.settings
+    was_shorter = before and before.trained_length not in (None, trained)
+    fix = (
+        "Unless the model has been fine-tuned at that length, pass the longest input that it was "
+        "trained on. After a patch, max_seq_length is no longer that."
+    )
+    if trained and trained > (stock := defaults.trained_length(target)):
+        yield f"trained_length={trained} is beyond the stock model's {stock} positions. {fix}"
+    elif trained and before and was_shorter and trained == before.max_length:
+        yield f"trained_length={trained} was this model's max_length until now. {fix}"
+
+
+def about_questions(plan: Plan) -> Iterator[str]:
+    """For a caller who has not chosen `balance`."""
+    if plan.settings.asked_length != ANY or not plan.settings.full_length:
+        return
+    for head in (plan.target.model, *plan.heads):
+        names = " ".join(cls.__name__ for cls in type(head).__mro__)
+        ranks = "ForSequenceClassification" in names and head.config.num_labels == 1
+        if ranks or "ForQuestionAnswering" in names:
+            yield (
+                "If this head reads a question beside a document, pass balance=True. Without it, "
+                "the longer the document, the less the question's tokens attend to each other, "
+                "which favours long passages and weakens answers. balance=False silences this."
+            )
+
+
+def about_padding(plan: Plan, given: nn.Module, tokenizers: list[Tokenizer]) -> Iterator[str]:
+    """Of what reads the outputs at padding. `given` is what `patch` was given."""
+    if plan.may_pool and any(getattr(x, "padding_side", None) == "left" for x in tokenizers):
+        yield LEFT_PADDING
+    settings = plan.settings
+    is_bare = (settings.full_length or settings.window is None) and not settings.unpad
+    expansions = (getattr(module, "query_expansion", None) for module in given.modules())
+    if not is_bare and any(isinstance(x, dict) and not x.get("attend") for x in expansions):
+        yield (
+            "This model's query expansion scores the vectors of masked tokens. With a pattern or "
+            "unpad=True those see nothing of the query. Patch it without, or fine-tune it with "
+            "the expansion's 'attend' set to True."
         )

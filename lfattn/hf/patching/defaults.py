@@ -1,15 +1,17 @@
 """The settings for what the caller of `patch` left out."""
 
+import dataclasses
+import warnings
 from collections.abc import Sequence
 
 from lfattn.core.pattern import as_integer
+from lfattn.hf.patching import layers
 from lfattn.hf.patching.target import Target
-from lfattn.hf.patching.tokenizers import Tokenizer
-from lfattn.hf.runtime.settings import PATTERN_OPTIONS, Settings
+from lfattn.hf.patching.tokenizers import LENGTH, Tokenizer
+from lfattn.hf.runtime.settings import ANY, PATTERN_OPTIONS, Settings, usual_overlap
 from lfattn.hf.runtime.subclass import Inputs
 
 WINDOW = 512
-LENGTH = 4096
 _NARROW_WINDOW = 128
 _USUAL_TRAINED_LENGTH = 512  # for a model that doesn't say, as T5 may not
 
@@ -24,14 +26,40 @@ def settings(target: Target, given: Inputs, tokenizers: Sequence[Tokenizer]) -> 
         "separator": _separator(target, tokenizers),
         "every_layer": all(windows),
         "stock_length": target.stock_length,
+        "overlap": usual_overlap(trained),
+        "is_sinusoid": target.tables.is_sinusoid,
     }
     if earlier:
         found["tokenizer_length"] = earlier.tokenizer_length
     elif tokenizers:
         found["tokenizer_length"] = int(tokenizers[0].model_max_length)
     if not any(windows) and given.keys().isdisjoint(PATTERN_OPTIONS):
-        found |= {"global_tokens": "question", "full_length": trained or _trained_length(target)}
-    return Settings(**found | given)
+        found |= {"global_tokens": "question", "full_length": trained or trained_length(target)}
+    asked = Settings(**found | given)
+    if not (asked.overlap and target.tables.is_absolute):  # other positions never start again
+        return dataclasses.replace(asked, overlap=0)
+    return without_overlap(asked, _against_overlap(target, asked))
+
+
+def without_overlap(settings: Settings, reason: str | None) -> Settings:
+    if reason is None or settings.overlap == 0:
+        return settings
+    warnings.warn(
+        f"This model gets overlap=0, since {reason}. It may then miss a name or an answer that "
+        "lies across a restart of the positions. Pass overlap=0 to lfattn.patch to accept that.",
+        stacklevel=3,
+    )
+    return dataclasses.replace(settings, overlap=0)
+
+
+def _against_overlap(target: Target, settings: Settings) -> str | None:
+    if target.signature.is_foreign:
+        return "its forward is not transformers' own, and may change the mask or the tokens"
+    planned = layers.planned(settings, target.own_windows(), target.heads)
+    for band in (x.pattern for x in planned if x.pattern and target.family.banded):
+        if max(band.dilation) > 1 or 2 * min(band.left, band.right) < settings.overlap:
+            return "its attention weights are a band, which is dilated or narrower than the overlap"
+    return None
 
 
 def _window(target: Target, trained: int | None) -> int | None:
@@ -49,12 +77,15 @@ def _length(target: Target) -> int | None:
     length = target.tables.length
     if not target.family.text:
         return None
+    earlier = target.state and target.state.settings
+    if earlier and (earlier.table_length or earlier.asked_length == ANY):
+        length = earlier.max_length
     if any(target.own_windows()) or not target.tables.can_grow:
         return length
     return max(LENGTH, length or target.tables.size or 0)
 
 
-def _trained_length(target: Target) -> int:
+def trained_length(target: Target) -> int:
     if target.family.trained_length is not None:
         return target.family.trained_length(target.config)
     stated = target.stock_length or target.tables.size or vars(target.config).get("n_positions")

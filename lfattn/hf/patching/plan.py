@@ -1,16 +1,21 @@
 """A patch, worked out in full before it is applied, so that a refusal changes nothing."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import entry, layers, offload
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import config_view, forward, projections, subclass, unpadding
+from lfattn.hf.runtime import config_view, forward, projections, subclass, table_rows, unpadding
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
+
+# Heads that read each token's own output, and so never pool the first position.
+_TOKEN_HEADS = ("ForMaskedLM", "ForQuestionAnswering", "ForTokenClassification")
 
 
 class Plan:
@@ -26,16 +31,16 @@ class Plan:
         self.unpadded = self._unpadded_layers() if settings.unpad else []
 
         tables, stock = target.tables, settings.stock_length
-        self.length = tables.length
+        # The longest input, and the positions that the table will hold.
+        self.reach = self.length = tables.length
         if stock is not None and settings.max_length is not None:
-            self.length = max(settings.max_length, stock)
-        if self.length != tables.length and not tables.can_grow:
-            if tables.limit is not None:
-                raise target.refusal(
-                    f"its scaled rotary positions fix its length at {stock}. Leave max_length out"
-                )
-            self.length = tables.length
-        self._check_trained_length()
+            self.reach = max(settings.max_length, stock)
+            if tables.can_grow and not tables.is_wrapped:
+                wanted = settings.table_length or self.reach
+                self.length = tables.length if wanted == MAX_LENGTH else wanted
+        held = self.length if (self.length or 0) < (self.reach or 0) else None
+        self.settings = dataclasses.replace(settings, table_length=held)
+        self._check_lengths()
         self.resize = tables.resized(self.length, stock or 1)
         self.projections = [self._projections(module) for module in target.attention]
 
@@ -72,6 +77,9 @@ class Plan:
             subclass.extend(
                 getattr(target.encoder, family.table.name), {"forward": family.table.forward}
             )
+        if self.settings.table_length is not None and (period := self.settings.stock_length):
+            is_placed = tables.is_absolute and target.takes_positions
+            tables.lengthen_lookups(period, self.settings.is_sinusoid, is_placed)
         if family.switch is not None:
             family.switch(target.encoder, True)
 
@@ -85,6 +93,8 @@ class Plan:
             spare_positions=spare,
             added_projections=any(self.projections),
             table=tables.own,
+            slices_types=any(name == "token_type_ids" for _, name in tables.buffers),
+            may_pool=self.may_pool,
         )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:
@@ -96,6 +106,14 @@ class Plan:
         entry.attach(config, record)
         for head in (target.model, *self.heads):
             adopt(head, target.encoder, record)
+
+    @property
+    def may_pool(self) -> bool:
+        target = self.target
+        if not target.family.text or target.family.causal or target.model.config.is_encoder_decoder:
+            return False
+        names = [type(head).__name__ for head in (target.model, *self.heads)]
+        return not all(any(task in name for task in _TOKEN_HEADS) for name in names)
 
     def _projections(self, module: nn.Module) -> dict[str, nn.Module]:
         names, state = projections.names_in(module), self.target.state
@@ -116,7 +134,7 @@ class Plan:
         reason = target.family.needs_padding
         if not target.family.text:
             reason = "it takes no padded text"
-        elif subclass.signature_of(subclass.forwards_of(target.encoder)[-1].forward).is_foreign:
+        elif target.signature.is_foreign:
             reason = "its forward is not transformers' own, and may change the mask or the tokens"
         elif any(x.pattern is not None and x.pattern.block > 1 for x in self.layers):
             reason = "with block=, the blocks' edges would move with the padding"
@@ -128,17 +146,27 @@ class Plan:
             raise target.refusal(f"unpad=True can't be honoured, as {reason}. Leave it out")
         return modules
 
-    def _check_trained_length(self) -> None:
-        target, trained = self.target, self.settings.trained_length
+    def _check_lengths(self) -> None:
+        target, tables, trained = self.target, self.target.tables, self.settings.trained_length
+        if self.reach != tables.length and not tables.can_grow and tables.limit is not None:
+            raise target.refusal(
+                f"its scaled rotary positions fix its length at {tables.limit}. Leave max_length "
+                "out"
+            )
+        is_placed = tables.is_absolute and target.takes_positions
+        if self.settings.table_length and tables.is_wrapped and not is_placed:
+            raise target.refusal(
+                "its position table is adapted or quantised, so it can't be lengthened. Patch the "
+                "model before that"
+            )
         if trained is None:
             return
-        if target.tables.limit and trained > (self.length or 0):
+        if tables.limit and trained > (self.reach or 0):
             raise ValueError(
-                f"trained_length is {trained}, but the position table holds {self.length}. "
+                f"trained_length is {trained}, but the position table holds {self.reach}. "
                 "Give the longest input that the weights were trained on."
             )
-        names = subclass.signature_of(subclass.forwards_of(target.encoder)[-1].forward).names
-        if target.tables.is_absolute and "position_ids" not in names and not target.family.table:
+        if tables.is_absolute and not is_placed:
             raise target.refusal(
                 "its forward takes no position_ids, so its positions can't be made to repeat. "
                 "Leave trained_length out"
@@ -150,6 +178,13 @@ class Plan:
             raise ValueError(
                 f"global_tokens={rule!r} needs window=, since this model has windows and a rule "
                 "of its own. Or pass global_attention_mask= with each call."
+            )
+        family = self.target.family
+        is_bare = self.settings.full_length and isinstance(self.settings.window, int)
+        if self.settings.balance and not (is_bare and family.text and not family.causal):
+            raise ValueError(
+                "balance=True is for a text model that was trained with full attention, and a "
+                "patch that names no pattern. Leave out either the pattern or balance."
             )
         size = getattr(self.target.config, "vocab_size", 0)
         for token in () if isinstance(rule, str) else rule:
@@ -175,9 +210,9 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
             delattr(module, name + projections.SUFFIX)
 
     models = (target.model, *heads)
-    for module in (*models, *target.encoder.modules()):
+    for module in (*models, *target.encoder.modules(), *target.tables.tables):
         subclass.restore(module)
-        for name in (STATE, LAYERS, SHARDING):
+        for name in (STATE, LAYERS, SHARDING, table_rows.BEYOND):
             vars(module).pop(name, None)
         if _holds_config(module):
             vars(module)["config"] = config_view.viewed(vars(module)["config"])

@@ -14,7 +14,6 @@ from lfattn.core.nested import tensors_in
 from lfattn.hf.patching import offload
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.projections import SUFFIX, has_global
 from lfattn.hf.runtime.settings import Settings
 
@@ -26,8 +25,7 @@ _UNPADDED = "with unpad=True, a patched copy"
 def verify(target: Target, settings: Settings) -> None:
     """Under a window wider than the input, the model must give what it gave before."""
     vouched = target.row is not None and not target.has_foreign_attention
-    forward = subclass.forwards_of(target.encoder)[-1].forward
-    if not vouched or (subclass.signature_of(forward).is_foreign and _takes_ids(target)):
+    if not vouched or (target.signature.is_foreign and _takes_ids(target)):
         _verify(target, False, "a patched copy")
     if settings.global_projections and not has_global(target.attention[0]):
         _verify(target, True, "with global_projections=True, a patched copy")

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from lfattn.core.dependencies import changed
 from lfattn.core.torch_private import WRAPPED
 from lfattn.hf.patching import offload
+from lfattn.hf.runtime import subclass, table_rows
 from lfattn.hf.runtime.family import Family
 from lfattn.hf.runtime.state import State
 
@@ -44,6 +45,13 @@ class Tables:
         known = state.table[0] if state and state.table else None
         found = [_tables_in(x, self.size or 0, known if x is encoder else None) for x in parts]
         self.tables = [table for tables in found for table in tables.values()]
+        self.in_encoder = len(found[0]) if found else 0  # they come first
+        # An adapter or a quantiser has rows of its own, which we can't add to.
+        self.is_wrapped = any(
+            unwrapped(name) != unwrapped(name, WRAPPED | _ADAPTED) or _weight(table) is None
+            for tables in found
+            for name, table in tables.items()
+        )
         modules = [module for part in parts if part is not None for module in part.modules()]
         self.generated = [module for module in modules if hasattr(type(module), "make_weights")]
         self.buffers = [
@@ -56,6 +64,8 @@ class Tables:
         own_name, own = next(iter(found[0].items() if found else ()), ("", None))
         # Positions may start after the padding token's id, or after a fixed offset.
         self.first = _first(own or next(iter(self.generated), None))
+        if own is not None and not hasattr(own, "padding_idx"):  # which quantising drops
+            self.first = _first(encoder.get_submodule(own_name.rpartition(".")[0]))
         self.length = self.size if self.buffers else None
         if own is not None:
             self.length = _row_count(own) - self.first - getattr(own, "offset", 0)
@@ -79,6 +89,25 @@ class Tables:
     def was_replaced(self) -> bool:
         """By a table of another length, with no word to the config."""
         return self.length is not None and self.size != self.length + self.spare
+
+    @property
+    def is_sinusoid(self) -> bool:
+        if self.is_wrapped or not self.tables:
+            return False
+        with offload.loaded(self.tables[0]):
+            return _is_sinusoid(self.tables[0], self.tables[0].weight.detach())
+
+    def lengthen_lookups(self, period: int, is_sinusoid: bool, is_placed: bool) -> None:
+        """For tables that don't grow. `is_placed` says that we choose the encoder's positions."""
+        skipped = self.in_encoder if self.is_wrapped or (is_placed and not is_sinusoid) else 0
+        for table in self.tables[skipped:]:
+            forwards = subclass.forwards_of(table)
+            if forwards[-1] is nn.Embedding and not hasattr(table, "get_embedding"):
+                vars(table)[table_rows.BEYOND] = _reserved(table), period, is_sinusoid
+                if len(forwards) == 1:
+                    subclass.extend(table, {"forward": table_rows.around_lookup})
+                else:
+                    subclass.extend(table, {}, beneath=table_rows.around_lookup)
 
     def resized(self, length: int | None, period: int) -> Callable[[PreTrainedConfig], None]:
         """Works out the new tables. Returns the step that installs them and updates a config."""
@@ -133,7 +162,7 @@ def _tables_in(part: nn.Module | None, size: int, known: str | None) -> dict[str
         plain = unwrapped(name, WRAPPED | _ADAPTED)
         is_named = plain.rpartition(".")[2] in _TABLES
         own = dict(module.named_parameters(recurse=False)) if is_named else {}
-        if is_named and ("weight" in own or isinstance(module, nn.Embedding)):
+        if is_named and ("weight" in own or hasattr(module, "num_embeddings")):
             fits = 0 <= _row_count(module) - size <= _MOST_RESERVED
             if fits or plain == known or hasattr(module, "get_embedding"):
                 found[name] = module
@@ -142,7 +171,18 @@ def _tables_in(part: nn.Module | None, size: int, known: str | None) -> dict[str
 
 def _row_count(table: nn.Embedding) -> int:
     """A sharded model may hold its weights flat, or not at all."""
-    return len(table.weight) if table.weight.dim() == 2 else table.num_embeddings
+    weight = _weight(table)
+    return len(weight) if weight is not None and weight.dim() == 2 else table.num_embeddings
+
+
+def _weight(table: nn.Module) -> Tensor | None:
+    """None for a quantised table, which has a method of that name, or integers."""
+    weight = getattr(table, "weight", None)
+    return weight if isinstance(weight, Tensor) and weight.is_floating_point() else None
+
+
+def _reserved(table: nn.Module) -> int:
+    return _first(table) + int(getattr(table, "offset", 0))
 
 
 def _first(table: nn.Module | None) -> int:
@@ -157,25 +197,24 @@ def _rows(table: nn.Embedding, count: int, period: int) -> Tensor:
     if (work_out := getattr(table, "get_embedding", None)) is not None:  # a fixed table
         fixed = work_out(count, weight.shape[1], table.padding_idx)
         return torch.cat([weight[:count], fixed[len(weight) :].to(weight)])
-    reserved, old = _first(table) + getattr(table, "offset", 0), len(weight)
-    index = torch.arange(count, device=weight.device)
-    whole = max((old - reserved) // period * period, 1)
-    rows = weight[index.where(index < old, reserved + (index - reserved) % whole)]
-    if count > old and not weight.is_meta:
-        # The values decide: some configs claim a sinusoid for a table that was learned.
-        in_halves, sample = hasattr(table, "create_weight"), weight[:_ROWS_AT_ONCE].cpu()
-        ideal = _sinusoids(0, sample, in_halves)
-        if (sample - ideal).norm() < ideal.norm() / 2:
-            for start in range(old, count, _ROWS_AT_ONCE):
-                part = rows[start : start + _ROWS_AT_ONCE]
-                part.copy_(_sinusoids(start, part, in_halves))
+    index, old = torch.arange(count, device=weight.device), len(weight)
+    rows = weight[table_rows.repeated(index, old, _reserved(table), period)]
+    if count > old and not weight.is_meta and _is_sinusoid(table, weight):
+        for start in range(old, count, _ROWS_AT_ONCE):
+            part = rows[start : start + _ROWS_AT_ONCE]
+            part.copy_(_sinusoids(table, start, part))
     return rows
 
 
-def _sinusoids(start: int, like: Tensor, in_halves: bool) -> Tensor:
-    count, width = like.shape
-    column = torch.arange(width, dtype=torch.float64, device="cpu")
-    position = torch.arange(start, start + count, dtype=torch.float64, device="cpu")[:, None]
-    angle = position / 10000 ** (column // 2 * 2 / width)
-    mixed = torch.where(column % 2 == 0, angle.sin(), angle.cos())
-    return torch.cat([mixed[:, 0::2], mixed[:, 1::2]], 1) if in_halves else mixed
+def _is_sinusoid(table: nn.Module, weight: Tensor) -> bool:
+    """The values decide: some configs claim a sinusoid for a table that was learned."""
+    if weight.is_meta or weight.dim() != 2:
+        return hasattr(table, "create_weight")
+    sample = weight[:_ROWS_AT_ONCE].cpu()
+    ideal = _sinusoids(table, 0, sample)
+    return bool((sample - ideal).norm() < ideal.norm() / 2)
+
+
+def _sinusoids(table: nn.Module, start: int, like: Tensor) -> Tensor:
+    index = torch.arange(start, start + len(like), device="cpu")
+    return table_rows.sinusoids(index, like.shape[1], hasattr(table, "create_weight"))

@@ -63,6 +63,15 @@ class Target:
         return not all(type(x).__module__.startswith("transformers.") for x in self.attention)
 
     @property
+    def signature(self) -> subclass.Signature:
+        """Of the `forward` that runs the layers."""
+        return subclass.signature_of(subclass.forwards_of(self.encoder)[-1].forward)
+
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in self.signature.names or self.family.table is not None
+
+    @property
     def heads(self) -> int:
         try:
             return head_count(self.attention[0])
@@ -103,14 +112,16 @@ class Target:
         """What would give a stock model of this shape the attention that this one has now."""
         assert self.state is not None
         asked = self.state.settings
-        found = dataclasses.replace(
+        length, reach, held = self.tables.length, asked.max_length, asked.table_length
+        if length and self.tables.can_grow:
+            is_held = held is not None and length < (reach or 0)
+            reach, held = (reach, length) if is_held else (length, None)
+        return dataclasses.replace(
             asked,
             layers=layers.exceptions(asked, self.own_windows(), self.layers()),
-            max_length=self.tables.length if self.tables.can_grow else None,
+            max_length=reach,
+            table_length=held,
             stock_length=self.stock_length,
-        )
-        return (
-            found if found.max_length else dataclasses.replace(found, max_length=asked.max_length)
         )
 
     def refusal(self, reason: str, kind: type[Exception] = UnsupportedModelError) -> Exception:

@@ -12,9 +12,10 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.dependencies import changed
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime import fast_paths
+from lfattn.hf.runtime import balance, fast_paths, padding, score_terms
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
+from lfattn.hf.runtime.input_checks import is_known
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops import weights
@@ -88,13 +89,24 @@ def attend(
     op_call = op_call._replace(global_qkv=special)
 
     if call.wants_weights and family.banded:
-        out, banded = weights.with_band(op_call)
+        out, banded = weights.with_band(op_call, call.copies)
         return out.transpose(1, 2), banded
-    square = None
+    if call.log_ratios is not None:
+        op_call = balance.balanced(op_call, call.log_ratios)
+    real, square = masks.attention_mask, None
+    if is_known(layout.fits == 0) or family.banded or call.across_ranks is not None:
+        real = None  # padding keeps the op's zeros
+    asks = real is not None and not family.averages_padding and score_terms.can_add(op_call)
+    if real is not None and asks:
+        op_call = padding.asking(op_call, real, layout.fits)
     if call.wants_weights:
-        out, lse, square = weights.with_square(op_call)
+        out, lse, square = weights.with_square(op_call, call.copies)
     else:
         out, lse = (call.across_ranks or compute)(op_call)
+    if asks:
+        out = padding.without_blind_rows(out, lse, op_call)
+    elif real is not None and family.averages_padding:
+        out = padding.averaged(out, value, real, layout.fits)
     if s_aux is not None:
         kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
         out, square = out * kept, None if square is None else square * kept

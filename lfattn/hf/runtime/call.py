@@ -11,6 +11,7 @@ from lfattn.hf.runtime import masks
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
+from lfattn.ops.weights import Copies
 
 
 class Unpadded(NamedTuple):
@@ -28,7 +29,9 @@ class EncoderCall(Scope):
         self.state, self.inputs, self.splits, self.is_foreign = state, inputs, splits, is_foreign
         self.known_layout: masks.Layout | None = None
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`
+        self.copies: Copies | None = None  # of an input that an overlap has made longer
         self.unpadded: Unpadded | None = None
+        self.log_ratios: Tensor | None = None  # for `balance=True`
         self.wants_weights = self.was_reached = False
         self.may_wait = False  # once, for a GPU, as the stock model would
         # For a rank that holds a slice of the sequence, in place of the op.
@@ -36,7 +39,7 @@ class EncoderCall(Scope):
 
     def read_layout(self, tokens: Tensor) -> masks.Layout:
         """An encoder of audio or images doesn't show its length until it reaches attention."""
-        layout = masks.read(self.inputs, tokens, self.state.settings, self.splits, self.may_wait)
+        layout = masks.read(self.inputs, tokens, self.state, self.splits, self.may_wait)
         if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing
             self.known_layout, self.may_wait = layout, False
         return layout

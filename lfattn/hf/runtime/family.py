@@ -29,6 +29,7 @@ class Family(NamedTuple):
     own_window: Callable[[nn.Module], Reach | None] | None = None  # of an attention module
     causal: bool = False
     banded: bool = False  # it returns its attention weights as Longformer does
+    averages_padding: bool = False  # it masks the rows of padding too, which makes them uniform
     schedule: Callable[[PreTrainedConfig, Sequence[nn.Module]], list[Run]] | None = None
 
     # Its encoder.
@@ -46,6 +47,7 @@ class Family(NamedTuple):
     # Its inputs.
     text: bool = True
     splits: bool = False  # with no attention mask, a jump in `position_ids` starts a document
+    pools_by_mask: bool = False  # and has no other use for `attention_mask`
     read_masks: Edit | None = None
     read_head: Edit | None = None
 

@@ -6,8 +6,7 @@ from torch import Tensor
 from lfattn.backends import selection
 from lfattn.core import torch_private
 from lfattn.core.call import Call
-from lfattn.hf.runtime.input_checks import can_read
-from lfattn.hf.runtime.masks import is_known
+from lfattn.hf.runtime.input_checks import can_read, is_known
 from lfattn.kernels.tvm import toolchain
 from lfattn.ops import global_rows
 from lfattn.ops.functional import compute

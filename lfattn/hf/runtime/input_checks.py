@@ -8,22 +8,38 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lfattn.backends.common import capture
 from lfattn.core import torch_private
 from lfattn.core.call import Masks
+from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import OTHER_PATCHES, State, active_adapters, other_patch
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.onnx import exporters
 
 _ONES_AND_ZEROS = "Pass 1 for real tokens and 0 for padding: `mask == 0` for an additive mask."
-_LARGER_TABLE = "Patch the model with a larger max_length, or shorten the document."
+_LARGER_TABLE = (
+    "Shorten the document, or patch the model with a larger max_length and the other options that "
+    "lfattn.describe(model).options shows."
+)
+LEFT_PADDING = (
+    "With padding on the left, position 0 is padding, and a pooler or head that reads it gets "
+    "nothing of the text. Only an input that fits the trained length gets stock's outputs there, "
+    "under a patch with no pattern and no unpad. Set the tokenizer's padding_side to 'right'."
+)
+_MASK, _FIRST_TOKENS = 0, -1  # for `_check`, in place of a table's rows
+_UNSAID = {"dilation": 1, "block": 1, "layers": {}, "global_projections": False}
 _packing_seen: set[object] = set()
 
 
 def is_jit_tracing() -> bool:
     """torch is retiring `torch.jit`."""
     return hasattr(getattr(torch, "jit", None), "is_tracing") and torch.jit.is_tracing()
+
+
+def is_known(fact: bool) -> bool:
+    return not is_jit_tracing() and statically_known_true(fact)
 
 
 def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
@@ -72,12 +88,19 @@ def check_batched(tokens: Tensor) -> None:
         )
 
 
-def check_length(tokens: Tensor, limit: int) -> None:
+def check_length(tokens: Tensor, limit: int, settings: Settings) -> None:
     length = tokens.shape[1]
     if length > limit:
+        options = {"max_length": int(length)} | {
+            name: x
+            for name, x in settings.options().items()
+            if name != "max_length" and x is not None and x != _UNSAID.get(name)
+        }
+        arguments = ", ".join([f"{name}={x!r}" for name, x in options.items()])
         raise ValueError(
             f"input_ids has {int(length)} tokens, but the position table holds {limit}. Call "
-            f"lfattn.patch(model, max_length={int(length)}), or truncate the input."
+            f"lfattn.patch(model, {arguments}), or truncate the input. With max_length='any' there "
+            "is no limit."
         )
 
 
@@ -126,20 +149,35 @@ def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
             warnings.warn(other_patch(name), stacklevel=2)
 
 
-def real_tokens(mask: Tensor, may_wait: bool) -> Tensor | None:
-    """`mask` as bool, or None if that is known to be all true: kernels are faster without."""
+def real_tokens(mask: Tensor, may_wait: bool, may_pad_left: int) -> Tensor | None:
+    """`mask` as bool, or None if that is known to be all true: kernels are faster without.
+
+    `may_pad_left` is 1 or 0, and may be symbolic.
+    """
     is_bool, is_readable = mask.dtype == torch.bool, can_read(mask)
     if is_readable and (may_wait or not on_gpu(mask)):
-        facts = mask.all()[None] if is_bool else torch.stack([_is_sound(mask), (mask != 0).all()])
-        *is_sound, is_full = facts.tolist()
+        real = mask != 0
+        facts = [real.all(), _pads_left(real), *([] if is_bool else [_is_sound(mask)])]
+        is_full, pads_left, *is_sound = torch.stack(facts).tolist()
         if not all(is_sound):
             _refuse_mask(mask)
-        return None if is_full else mask != 0
+        if pads_left and not may_pad_left:
+            warnings.warn(LEFT_PADDING, stacklevel=2)
+        return None if is_full else real
     if is_readable and not is_bool:
-        _check(mask, 0)
+        _check(mask, _MASK)
     elif mask.is_floating_point() and not torch.onnx.is_in_onnx_export():
-        mask = _compiled_check(mask, 0)  # and any nonzero integer counts as real
-    return mask != 0
+        mask = _compiled_check(mask, _MASK)  # and any nonzero integer counts as real
+    real = mask != 0
+    can_warn = real.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    if can_warn and not (is_known(may_pad_left == 1) or torch_private.is_transforming()):
+        # Its result is used, or the compiler would drop it.
+        real = real & _compiled_check(real + may_pad_left > 0, _FIRST_TOKENS)
+    return real
+
+
+def _pads_left(real: Tensor) -> Tensor:
+    return (~real[:, :1] & real).any()
 
 
 def checked_positions(positions: Tensor, rows: int) -> Tensor:
@@ -174,7 +212,11 @@ _compiled_check.register_fake(lambda x, rows: x.clone())
 
 
 def _check(x: Tensor, rows: int) -> None:
-    """Positions in a table of `rows`, or with 0 an attention mask."""
+    """Positions in a table of `rows`, or an attention mask."""
+    if rows == _FIRST_TOKENS:
+        if _pads_left(x):
+            warnings.warn(LEFT_PADDING, stacklevel=2)
+        return
     is_sound = ((x >= 0) & (x < rows)).all() if rows else _is_sound(x)
     if on_gpu(x):
         fix = f"position_ids. {_LARGER_TABLE}" if rows else f"attention_mask. {_ONES_AND_ZEROS}"

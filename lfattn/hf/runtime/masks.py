@@ -1,16 +1,16 @@
 """From a model's inputs to the op's token masks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lfattn.core.call import Masks
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
-from lfattn.hf.runtime.input_checks import is_jit_tracing, per_token, real_tokens
-from lfattn.hf.runtime.settings import GlobalTokens, Settings
+from lfattn.hf.runtime.input_checks import is_known, per_token, real_tokens
+from lfattn.hf.runtime.settings import GlobalTokens
+from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 
 _MOST_GLOBALS: dict[GlobalTokens, int] = {"first": 1, "ends": 2}
@@ -22,35 +22,42 @@ class Layout(NamedTuple):
     is_full: bool = False  # the whole input is short enough for full attention
     is_short: Tensor | None = None  # by token, whether its document is
     most_globals: int | None = None  # in an example, where that is known without reading a mask
+    fits: int = 0  # 1 if padding gets stock's outputs. Symbolic for a dynamic length
 
 
-def read(
-    inputs: Inputs, tokens: Tensor, settings: Settings, splits: bool, may_wait: bool
-) -> Layout:
+def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: bool) -> Layout:
     """`tokens` is any tensor of shape (B, N, ...). `splits` is as in `Family`."""
+    settings = state.settings
     real = per_token("attention_mask", inputs.get("attention_mask"), tokens)
     segments = _segments(inputs, tokens, splits and real is None)
-    real = None if real is None else real_tokens(real, may_wait)
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
     full_length = settings.full_length if given is None else None
+    fits = 0
+    if real is not None:
+        if not settings.unpad and (full_length or settings.window is None):
+            fits = 1 if full_length is None else clamped(full_length + 1 - tokens.shape[1], 0, 1)
+        real = real_tokens(real, may_wait, fits if state.may_pool else 1)
     # A length that is dynamic takes the general way below, so that one graph serves all.
     if full_length is not None and is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
-        return Layout(Masks(real, None, segments), documents, is_full=True)
+        return Layout(Masks(real, None, segments), documents, is_full=True, fits=fits)
 
     documents = Documents(tokens, real, segments)
     is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
     if full_length is None:
         most = _MOST_GLOBALS.get(settings.rule) if given is None and segments is None else None
-        return Layout(Masks(real, is_global, segments), documents, most_globals=most)
+        return Layout(Masks(real, is_global, segments), documents, most_globals=most, fits=fits)
     # A document whose tokens are all global has full attention, with no branch on the data.
     is_short = documents.end - documents.start < full_length
     is_global = is_short.expand_as(documents.real) if is_global is None else is_global | is_short
-    return Layout(Masks(real, is_global, segments), documents, is_short=is_short)
+    return Layout(Masks(real, is_global, segments), documents, is_short=is_short, fits=fits)
 
 
-def is_known(fact: bool) -> bool:
-    return not is_jit_tracing() and statically_known_true(fact)
+def clamped(size: Any, least: Any, most: Any) -> Any:
+    """With no comparison, which would fix the answer in a graph. A trace has tensors for sizes."""
+    if isinstance(size, Tensor):
+        return size.clamp(max=most).clamp(min=least)
+    return torch.sym_max(least, torch.sym_min(size, most))
 
 
 def is_packed_by_name(inputs: Inputs) -> bool:

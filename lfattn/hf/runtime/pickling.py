@@ -21,6 +21,7 @@ ROLES = {
     "encoder": f"{_RUNTIME}.forward:around_encoder",
     "head": f"{_RUNTIME}.forward:around_head",
     "global projections": f"{_RUNTIME}.projections:around_attention",
+    "position table": f"{_RUNTIME}.table_rows:around_lookup",
     "unpadded": f"{_RUNTIME}.unpadding:around_layer",
     "sharded encoder": f"{_RUNTIME}.sequence:around_encoder",
     "sharded head": f"{_RUNTIME}.sequence:around_head",

@@ -1,21 +1,32 @@
 """The positions of a call's tokens, where they are not the ones that the stock model would pick."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from lfattn.hf.runtime.documents import Documents
+from lfattn.hf.runtime.input_checks import is_known
 from lfattn.hf.runtime.masks import Layout, is_packed_by_name
+from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 
 
+class Restarts(NamedTuple):
+    """Where positions start again with an overlap. Both broadcast to (B, N)."""
+
+    doubled: Tensor  # how many of the tokens before this one are read again first
+    stride: Tensor  # how far the positions go back there
+
+
 def place(
     inputs: Inputs, given: Tensor | None, layout: Layout, state: State, is_foreign: bool
-) -> Tensor | None:
+) -> tuple[Tensor | None, Restarts | None]:
     """`given` is the caller's `position_ids`, if the model takes them. None leaves it to stock."""
     documents, first = layout.documents, state.first_position
     if documents is None or (given is not None and given.dim() > 2):
-        return given
+        return given, None
     period = state.settings.trained_length if state.is_absolute and not layout.is_full else None
     if given is not None:
         offsets = given.to(documents.index.device).expand_as(documents.real) - first
@@ -24,20 +35,24 @@ def place(
             from_zero = documents.at(offsets, documents.start) == -first
             offsets = torch.where(from_zero, offsets + first, offsets)
         elif period is None:
-            return given
+            return given, None
     elif is_packed_by_name(inputs):
         offsets = _from_start(inputs, documents, first)
     elif period is not None:
         offsets = _from_start(inputs, documents, first, documents.end >= period)
     elif layout.is_short is not None and state.is_absolute and not is_foreign:
         if layout.masks.attention_mask is None:
-            return None
+            return None, None
         # Padding on its left may have pushed a short document past the trained positions.
         is_pushed = layout.is_short & (documents.end >= (state.settings.full_length or 0))
         offsets = _from_start(inputs, documents, first, is_pushed)
     else:
-        return None
-    return (offsets if period is None else _repeated(offsets, period, layout, documents)) + first
+        return None, None
+    if period is None:
+        return offsets + first, None
+    offsets, restarts = _repeated(offsets, period, state.settings, layout, documents)
+    is_needless = state.settings.overlap == 0 or is_known(offsets.shape[1] <= period)
+    return offsets + first, None if is_needless else restarts
 
 
 def as_stock(inputs: Inputs, tokens: Tensor, state: State) -> Tensor:
@@ -62,11 +77,17 @@ def _from_start(
     return offsets if only is None else torch.where(only, offsets, stock)
 
 
-def _repeated(offsets: Tensor, period: int, layout: Layout, documents: Documents) -> Tensor:
+def _repeated(
+    offsets: Tensor, period: int, settings: Settings, layout: Layout, documents: Documents
+) -> tuple[Tensor, Restarts]:
     """Below `period`. Later tokens never take the positions of the leading global ones."""
-    is_global = layout.masks.global_attention_mask
-    if is_global is None:
-        return torch.where(offsets < period, offsets, offsets % period)
-    kept = documents.at(offsets, documents.first(documents.real & ~is_global))
-    kept = kept.clamp(0, period * 3 // 4)  # or the rest would share a handful of positions
-    return torch.where(offsets < period, offsets, kept + (offsets - kept) % (period - kept))
+    is_global, kept = layout.masks.global_attention_mask, offsets.new_zeros(1, 1)
+    if is_global is not None:
+        kept = documents.at(offsets, documents.first(documents.real & ~is_global))
+        kept = kept.clamp(0, period * 3 // 4)  # or the rest would share a handful of positions
+    # The whole overlap after one such token, and in proportion after more.
+    overlap = settings.overlap * (period - kept.clamp(min=1)) // max(period - 1, 1)
+    stride = period - kept - overlap
+    is_later, since = offsets >= period, (offsets - period).clamp(min=0) % stride
+    restarts = Restarts(overlap * (is_later & (since == 0) & documents.real), stride)
+    return torch.where(is_later, period - stride + since, offsets), restarts

@@ -13,6 +13,7 @@ from lfattn.hf.runtime import pickling
 GLOBAL_RULES = ("ends", "first", "question", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
 PATTERN_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
+ANY = "any"  # as a `max_length`. It is held as the op's own limit
 
 GlobalTokens = str | tuple[int, ...]
 Exceptions = Mapping[int, Mapping[str, int | Sequence[int]]]
@@ -32,25 +33,25 @@ class Settings:
     separator: int | None = None  # the id of the token that ends each text of a pair
     every_layer: bool = False  # `window` also replaces the windows that layers were trained with
     unpad: bool = False
+    overlap: int = 0  # tokens that are read twice at each restart of the positions
+    balance: bool = False  # global tokens keep the share of attention that they were trained with
+    table_length: int | None = None  # of a position table that stays shorter than `max_length`
+    is_sinusoid: bool = False  # that table. A model is patched before its weights are loaded
     # What `patch` found, for `unpatch`.
     stock_length: int | None = None
     tokenizer_length: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("global_projections", "every_layer", "unpad"):
+        for name in ("global_projections", "every_layer", "unpad", "balance", "is_sinusoid"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         given = (name for name in LAYER_OPTIONS if name != "window" or self.window is not None)
         plain: dict[str, object] = {name: _plain(name, getattr(self, name)) for name in given}
         plain["layers"] = _layers(self.layers)
         plain["global_tokens"] = _global_tokens(self.global_tokens)
-        for name in ("max_length", "trained_length", "full_length", "stock_length"):
-            length = getattr(self, name)
-            plain[name] = None if length is None else as_integer(name, length)
-            if length is not None and not 1 <= length <= MAX_LENGTH:
-                raise ValueError(
-                    f"{name} must be at least 1 and at most {MAX_LENGTH}, got {length}."
-                )
+        for name in ("max_length", "trained_length", "full_length", "stock_length", "table_length"):
+            plain[name] = _length(name, getattr(self, name))
+        plain["overlap"] = _overlap(self.overlap, self.trained_length)
         for name in ("separator", "tokenizer_length"):
             if getattr(self, name) is not None:
                 as_integer(name, getattr(self, name))
@@ -64,6 +65,48 @@ class Settings:
     def rule(self) -> GlobalTokens:
         """A model that keeps its own windows also keeps its own way to choose global tokens."""
         return "none" if self.window is None else self.global_tokens
+
+    @property
+    def asked_length(self) -> int | str | None:
+        return ANY if self.max_length == MAX_LENGTH else self.max_length
+
+    def options(self) -> dict[str, Any]:
+        """The arguments with which `patch` would arrive at these."""
+        found = {name: getattr(self, name) for name in PATTERN_OPTIONS if not self.full_length}
+        found |= {"max_length": self.asked_length, "trained_length": self.trained_length}
+        if self.overlap != usual_overlap(self.trained_length):
+            found["overlap"] = self.overlap
+        return found | {name: True for name in ("balance", "unpad") if getattr(self, name)}
+
+
+def usual_overlap(trained_length: int | None) -> int:
+    """By the trials in docs/results.md."""
+    return (trained_length or 0) // 8
+
+
+def _length(name: str, value: object) -> int | None:
+    if name == "max_length" and isinstance(value, str):
+        if value != ANY:
+            raise TypeError(f"max_length must be a Python int or {ANY!r}, got {value!r}.")
+        return MAX_LENGTH
+    length = None if value is None else as_integer(name, value)
+    if length is not None and not 1 <= length <= MAX_LENGTH:
+        raise ValueError(f"{name} must be at least 1 and at most {MAX_LENGTH}, got {length}.")
+    return length
+
+
+def _overlap(value: object, trained_length: int | None) -> int:
+    overlap, most = as_integer("overlap", value), (trained_length or 0) // 4
+    if overlap and trained_length is None:
+        raise ValueError(
+            "overlap needs trained_length=, which sets where the positions start again. Pass the "
+            "longest input that the weights were trained on."
+        )
+    if not 0 <= overlap <= most:
+        raise ValueError(
+            f"overlap must be from 0 to {most}, a quarter of trained_length, got {overlap}."
+        )
+    return overlap
 
 
 def _plain(name: str, value: object) -> int | list[int]:

@@ -41,6 +41,8 @@ class State:
     spare_positions: int | None  # how far the config's length exceeds the limit, if there is one
     added_projections: bool
     table: tuple[str, int] | None = None  # its position table's name, and how many rows it reserves
+    slices_types: bool = False  # its default token types are a buffer as long as that table
+    may_pool: bool = False  # something may read a row's first position as its first token
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.restore, ("state", vars(self))

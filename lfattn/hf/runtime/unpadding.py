@@ -17,12 +17,12 @@ from lfattn.hf.runtime.subclass import Inputs, Stock
 _BY_TOKEN = {"position_embeddings": 1, "position_ids": 1}
 
 
-def plan(masks: Masks, tokens: Tensor) -> Unpadded | None:
+def plan(masks: Masks) -> Unpadded | None:
     """Padding within a document stays, and stays masked, since it sets distances."""
     real, is_global, segments = masks
     if real is None or not (can_read(real) or torch.compiler.is_compiling()):
         return None
-    documents = Documents(tokens, real, segments)
+    documents = Documents(real, real, segments)
     kept = (documents.index >= documents.start) & (documents.index <= documents.end)
     # Poolers read each row's first token, even if it is padding.
     index = (kept | (documents.index == 0)).flatten().nonzero()[:, 0]

@@ -23,9 +23,9 @@ from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime import input_checks, projections, subclass
 from lfattn.hf.runtime.state import patched_encoders
 from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.hf.runtime.wrapping import Original, wrapped
 from lfattn.hf.storage import formats, saving, staging
 from lfattn.hf.storage.loading import hub_options
-from lfattn.hf.storage.wrapping import Original, wrapped
 
 
 @relying_on("peft", "keeping an adapter's patch")
@@ -119,14 +119,22 @@ def _receiving(model: nn.Module, name: str, record: entry.Entry | None) -> Itera
     plans = []
     for target, part in formats.parts(model, record) if record else ():
         trained, now = formats.settings_for(target, part), target.state and target.settings()
-        longest = max(trained.max_length or 0, (now and now.max_length) or 0) or None
-        trained = dataclasses.replace(trained, max_length=longest, stock_length=target.stock_length)
+        both = [trained, now] if now else [trained]
+        longest = max(x.max_length or 0 for x in both) or None
+        held = max(x.table_length or x.max_length or 0 for x in both)
+        lengths: Inputs = {
+            "max_length": longest,
+            "table_length": held if held < (longest or 0) else None,
+            "is_sinusoid": any(x.is_sinusoid for x in both),
+        }
+        trained = dataclasses.replace(trained, stock_length=target.stock_length, **lengths)
         alike = functools.partial(
             dataclasses.replace,
             tokenizer_length=trained.tokenizer_length,
             separator=trained.separator,
+            is_sinusoid=trained.is_sinusoid,
         )
-        if now and alike(now, max_length=longest) != trained:
+        if now and alike(now, **lengths) != trained:
             warnings.warn(
                 "This adapter was trained under other lfattn settings than its model has, so the "
                 "model now gets the adapter's. Call lfattn.patch afterwards to change them.",
@@ -139,7 +147,7 @@ def _receiving(model: nn.Module, name: str, record: entry.Entry | None) -> Itera
             plan.apply()
         yield
     for wrapper in wrappers_of(model) if plans else ():
-        tokenizers.lengthen(tokenizers.held_by(wrapper), plans, was_asked=False)
+        tokenizers.lengthen(wrapper, [], plans, was_asked=False)
 
 
 def around_prompted(model: peft.PeftModel, inputs: Inputs, stock: Stock) -> object:

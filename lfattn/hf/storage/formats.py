@@ -30,6 +30,7 @@ FIELDS = {1: {"window", "dilation", "block", "layers", "global_tokens", "global_
 FIELDS[1] |= {"max_length", "stock_length"}
 FIELDS[2] = FIELDS[1] | {"trained_length", "full_length", "separator", "every_layer", "unpad"}
 FIELDS[2] |= {"tokenizer_length", "depth"}
+FIELDS[3] = FIELDS[2] | {"overlap", "balance", "table_length", "is_sinusoid"}
 
 
 def damaged(error: Exception | str) -> ValueError:

@@ -11,8 +11,8 @@ from lfattn.hf.patching import entry
 from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.runtime.wrapping import wrapped
 from lfattn.hf.storage import loading, saving
-from lfattn.hf.storage.wrapping import wrapped
 
 
 @functools.cache

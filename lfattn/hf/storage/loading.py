@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import changed, relying_on
-from lfattn.hf.patching import entry, plan
+from lfattn.hf.patching import entry, plan, truncation
 from lfattn.hf.patching.target import DecoderError, Target
 from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.config_view import viewed
@@ -69,17 +69,20 @@ def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
             raise changed("transformers", "lfattn can't check that global projections get loaded")
         length, stock = target.tables.length, settings.stock_length
         wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
+        wanted = settings.table_length or wanted
         if wanted != length and target.tables.can_grow and target.config is target.model.config:
             if part["format_version"] == 1:
                 raise formats.damaged(f"it asks for {wanted} positions, but the model has {length}")
             if length and stock and length != stock:  # so the caller has asked for this length
-                lengths = {"max_length": length, "stock_length": min(length, stock)}
+                name = "table_length" if settings.table_length else "max_length"
+                lengths: Inputs = {name: length, "stock_length": min(length, stock)}
                 settings = dataclasses.replace(settings, **lengths)
         try:
             change = plan.Plan(target, settings)
         except (TypeError, ValueError) as error:
             raise formats.damaged(error) from error
         change.apply()
+    truncation.watch()
     if "encoders" in record:
         entry.attach(model.config, record)
     if hasattr(model, WEIGHTS_REPORT):

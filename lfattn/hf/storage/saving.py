@@ -21,8 +21,8 @@ from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.hf.runtime.transformers_private import UPLOAD
+from lfattn.hf.runtime.wrapping import Original
 from lfattn.hf.storage import shapes, staging, stub
-from lfattn.hf.storage.wrapping import Original
 
 ADAPTER_GUARD = " (run `import lfattn` before loading this adapter, which needs a patched model)"
 _CARD = "README.md"

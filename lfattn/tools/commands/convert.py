@@ -13,6 +13,8 @@ from torch import nn
 _OPTIONS = (
     "max_length",
     "trained_length",
+    "overlap",
+    "balance",
     "window",
     "global_tokens",
     "global_projections",
@@ -27,8 +29,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A model that is already converted keeps the settings that you leave out."
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--max-length", type=int, help="default: 4096")
+    parser.add_argument("--max-length", type=_length, help="a number, or any; default: 4096")
     parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
+    parser.add_argument(
+        "--overlap", type=int, help="tokens read twice at each restart of the positions"
+    )
+    parser.add_argument(
+        "--balance", action=argparse.BooleanOptionalAction, help="for readers and rerankers"
+    )
     parser.add_argument(
         "--window", type=int, help="default: 512, or less for a short trained length"
     )
@@ -38,6 +46,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--unpad", action="store_true", default=None, help="skip padding in its layers"
     )
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
+
+
+def _length(given: str) -> int | str:
+    if given != "any" and not given.lstrip("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"{given!r} is neither a number nor any")
+    return given if given == "any" else int(given)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -95,11 +109,8 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
     folder, missing = stage / (inner or ""), loading["missing_keys"]
     model.save_pretrained(folder, state_dict=weights.trained(model, missing) | others)
     tokenizer.save_pretrained(folder)
-    if (folder / _LIMITS).exists() and "max_seq_length" in (
-        limits := checkpoint.read(folder / _LIMITS)
-    ):
-        limits["max_seq_length"] = tokenizer.model_max_length
-        (folder / _LIMITS).write_text(json.dumps(limits, indent=2))
+    for path in (folder / _LIMITS, stage / _SENTENCE_CONFIG):
+        _raise_limits(path, tokenizer.model_max_length)
 
     loader = (
         "lfattn.from_pretrained" if inner is None else "import lfattn, then SentenceTransformer"
@@ -111,6 +122,18 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
         signature = exporting.to_onnx(model, tokenizer, stage / _ONNX, pooling, has_pooler)
         report += f"\n{options.out / _ONNX} {signature}."
     return report
+
+
+def _raise_limits(path: Path, length: int) -> None:
+    """Those in a Sentence Transformers model's own settings."""
+    from lfattn.core.checks import MAX_LENGTH
+    from lfattn.hf.patching.tokenizers import changed_limits
+    from lfattn.tools import checkpoint
+
+    settings = checkpoint.read(path) if path.exists() else {}
+    limits = changed_limits(settings, lambda _: min(length, MAX_LENGTH))
+    if limits := limits | ({"max_seq_length": length} if "max_seq_length" in settings else {}):
+        path.write_text(json.dumps(settings | limits, indent=2))
 
 
 def _copy_sentence_modules(source: str, out: Path) -> str | None:

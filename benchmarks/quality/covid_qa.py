@@ -1,0 +1,145 @@
+"""Ask COVID-QA's questions of whole papers, and of passages from them.
+
+Trials use every other paper from the first, and results the rest.
+"""
+
+import bisect
+import functools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from benchmarks.quality.labelled import WHOLE, Labelled
+from benchmarks.quality.reading import Reading
+from benchmarks.quality.reranking import Reranking
+from benchmarks.quality.task import BARE, CHUNKS, RECOMMENDED, TRUNCATED, Method, Output
+from examples.question_answering import LONGEST_ANSWER, best_span, scores
+
+BALANCED, UNBALANCED = "patch with balance=True", "patch without balance"
+_SHORTEST_PASSAGE, _AFTER_ANSWER = 300, 100  # tokens
+_STEP_ITEMS = 15
+
+
+class _Question(NamedTuple):
+    text: str
+    answer: str
+    start: int  # the answer's first character
+    paper: str
+    tokens: list[int]  # each one's first character
+
+
+class _CovidQA(Labelled[Output]):
+    def questions(self) -> Iterator[_Question]:
+        try:
+            papers = [x for part in json.loads(self.text)["data"] for x in part["paragraphs"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError("Give COVID-QA's JSON file, in SQuAD's layout.") from error
+        for paper in papers[0 if self.is_trial else 1 :: 2]:
+            found = self.tokenizer(paper["context"], add_special_tokens=False, verbose=False)
+            tokens = [start for start, _ in found.encodings[0].offsets]
+            for one in paper["qas"]:
+                for answer in one["answers"][:1]:
+                    given = answer["text"], answer["answer_start"]
+                    yield _Question(one["question"], *given, paper["context"], tokens)
+
+
+class Papers(_CovidQA[tuple[float, float]]):
+    """An output is the best span's F1, and the probability that a span starts in the answer."""
+
+    MODEL, HEAD, METRIC = Reading.MODEL, Reading.HEAD, "F1"
+    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = Reading.TRAINED_LENGTH, True
+
+    @property
+    def stock_limit(self) -> int:
+        return self.TRAINED_LENGTH
+
+    def make_items(self) -> None:
+        self.items = self.choose(self.questions(), lambda x, a, b: a < len(x.tokens) <= b and x)
+
+    def methods(self) -> dict[str, Method[tuple[float, float]]]:
+        found = {TRUNCATED: functools.partial(self.read, self.stock, self.stock_limit)}
+        for name, balance in ((UNBALANCED, False), (RECOMMENDED, True)):
+            options = {"trained_length": self.TRAINED_LENGTH, "balance": balance}
+            model = self.patched_model(max_length="any", **options)
+            found[name] = functools.partial(self.read, model, WHOLE)
+        return {CHUNKS: self.read_in_chunks, **found}
+
+    def read(self, model: PreTrainedModel, limit: int, item: int) -> tuple[float, float]:
+        return self._answer(model, item, max_length=limit)
+
+    def read_in_chunks(self, item: int) -> tuple[float, float]:
+        """They overlap by as much as a patch's restarts do."""
+        options = {"max_length": self.stock_limit, "stride": self.stock_limit // 8}
+        return self._answer(self.stock, item, return_overflowing_tokens=True, **options)
+
+    def _answer(self, model: PreTrainedModel, item: int, **options: object) -> tuple[float, float]:
+        asked: _Question = self.items[item]
+        found = self.tokenizer([asked.text], [asked.paper], truncation="only_second", **options)
+        spans, by_start, is_right = [], [], []
+        for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
+            out = model(inputs["input_ids"], inputs["attention_mask"])
+            places = torch.tensor([part == 1 for part in chunk.sequence_ids])
+            starts, ends = out.start_logits[0, places], out.end_logits[0, places]
+            first, last = torch.tensor(chunk.offsets)[places].T
+            score, opening, closing = best_span(starts, ends)
+            spans.append((score, asked.paper[first[opening] : last[closing]]))
+            ends = torch.nn.functional.pad(ends, (0, LONGEST_ANSWER - 1), value=-torch.inf)
+            by_start.append(starts + ends.unfold(0, LONGEST_ANSWER, 1).logsumexp(1))
+            is_right.append((last > asked.start) & (first < asked.start + len(asked.answer)))
+        belief = torch.cat(by_start).softmax(0)[torch.cat(is_right)].sum()
+        return scores(max(spans)[1], asked.answer)[1], float(belief)
+
+    def score(self, outputs: Sequence[tuple[float, float]], items: Sequence[int]) -> float:
+        return statistics.fmean(outputs[at][0] for at in items)
+
+    def details(self, name: str, outputs: dict[str, Sequence[Any]]) -> dict[str, float]:
+        belief = statistics.fmean(x for _, x in outputs[name])
+        return super().details(name, outputs) | {"% on the answer": 100 * belief}
+
+
+class Passages(_CovidQA[list[float]], Reranking):
+    """Of three passages from one paper, each of any length up to the limit, one has the answer."""
+
+    def make_items(self) -> None:
+        self.items = self.choose(self.questions(), self._passages)
+
+    def _passages(self, asked: _Question, _: int, longest: int) -> tuple[str, list[str]] | None:
+        chance, tokens = self.source.chance, asked.tokens
+        size, *others = (chance.randint(min(_SHORTEST_PASSAGE, longest), longest) for _ in range(3))
+        start = max(bisect.bisect(tokens, asked.start) - chance.randint(1, size - _AFTER_ANSWER), 0)
+        spans = [(start, start + size)]
+        for size in others:
+            starts = range(0, len(tokens) - size, 10)
+            free = [x for x in starts if all(x + size <= a or x >= b for a, b in spans)]
+            if not free:
+                return None
+            start = chance.choice(free)
+            spans.append((start, start + size))
+        ends = [*tokens, len(asked.paper)]
+        return asked.text, [asked.paper[ends[a] : ends[min(b, len(tokens))]] for a, b in spans]
+
+    def methods(self) -> dict[str, Method[list[float]]]:
+        self.models = {
+            name: self.patched_model(max_length="any", balance=balance)
+            for name, balance in ((BARE, False), (BALANCED, True))
+        }
+        found = {name: functools.partial(self.read, x, WHOLE) for name, x in self.models.items()}
+        truncated = functools.partial(self.read, self.stock, self.stock_limit)
+        return {CHUNKS: self.read_in_chunks, TRUNCATED: truncated, **found}
+
+    def details(self, name: str, outputs: dict[str, Sequence[Any]]) -> dict[str, float]:
+        """Also the best wrong passage's score, and what one token past the trained length adds."""
+        found = {"best wrong": statistics.fmean(max(x[1:]) for x in outputs[name])}
+        if model := self.models.get(name):
+            longer, shorter = (
+                torch.tensor(
+                    [self.read(model, x, at) for at in range(len(self.items))[-_STEP_ITEMS:]]
+                )
+                for x in (self.stock_limit + 1, self.stock_limit)
+            )
+            found["step"] = float((longer - shorter)[longer != shorter].mean())
+        return super().details(name, outputs) | found

@@ -1,0 +1,75 @@
+"""Tag the names in wikigold's articles that are too long for the stock model."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoModelForTokenClassification, PreTrainedModel
+
+from benchmarks.quality.labelled import WHOLE, Labelled
+from benchmarks.quality.task import BARE, RECOMMENDED, Method
+
+_Entities = set[tuple[int, int, str]]  # first word, last, and kind
+_OVERLAP = 128  # of chunks
+
+
+class Wikigold(Labelled[_Entities]):
+    MODEL = "dslim/distilbert-NER"
+    HEAD = AutoModelForTokenClassification
+    METRIC = "F1"
+    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 128, False
+
+    def make_items(self) -> None:
+        def fit(article: str, shortest: int, longest: int) -> object:
+            rows = [line.split() for line in article.splitlines() if line.strip()]
+            if any(len(row) != 2 for row in rows):
+                raise ValueError("Give wikigold's file, with a word and its tag on each line.")
+            words = [word for word, _ in rows]
+            length = len(self.tokenizer(words, is_split_into_words=True, verbose=False).input_ids)
+            return shortest < length <= longest and (words, _entities([tag for _, tag in rows]))
+
+        self.items = self.choose(filter(str.strip, self.text.split("-DOCSTART- O")), fit)
+
+    def methods(self) -> dict[str, Method[_Entities]]:
+        found = {name: x for name, x in super().methods().items() if name != BARE}
+        for name, overlap in (("patch with overlap=0", 0), (RECOMMENDED, None)):
+            options = {"trained_length": self.TRAINED_LENGTH, "overlap": overlap}
+            model = self.patched_model(max_length="any", **options)
+            found[name] = functools.partial(self.read, model, WHOLE)
+        return found
+
+    def read(self, model: PreTrainedModel, limit: int, item: int) -> _Entities:
+        return self._tag(model, item, max_length=limit)
+
+    def read_in_chunks(self, item: int) -> _Entities:
+        options = {"max_length": self.stock_limit, "stride": _OVERLAP}
+        return self._tag(self.stock, item, return_overflowing_tokens=True, **options)
+
+    def _tag(self, model: PreTrainedModel, item: int, **options: object) -> _Entities:
+        """A word takes its first token's tag, from the chunk in which it lies deepest."""
+        words, _ = self.items[item]
+        found = self.tokenizer([words], is_split_into_words=True, truncation=True, **options)
+        best = [(0, "O")] * len(words)
+        for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
+            tags = torch.argmax(model(**inputs).logits[0], 1).tolist()
+            for at, (word, (start, _)) in enumerate(
+                zip(chunk.word_ids, chunk.offsets, strict=True)
+            ):
+                if word is not None and start == 0:
+                    tag = self.stock.config.id2label[tags[at]]
+                    best[word] = max(best[word], (min(at, len(tags) - at), tag))
+        return _entities([tag for _, tag in best])
+
+    def score(self, outputs: Sequence[_Entities], items: Sequence[int]) -> float:
+        shared = sum(len(outputs[at] & self.items[at][1]) for at in items)
+        return 2 * shared / max(sum(len(outputs[at]) + len(self.items[at][1]) for at in items), 1)
+
+
+def _entities(tags: Sequence[str]) -> _Entities:
+    """The set doesn't mark where a name begins, so a run of one kind is one name."""
+    found = set()
+    for kind, run in itertools.groupby(enumerate(tags), key=lambda x: x[1][2:]):
+        places = [at for at, _ in run]
+        found |= {(places[0], places[-1], kind)} if kind else set()
+    return found

@@ -1,0 +1,87 @@
+"""Do a question's tokens keep the share of attention that they had at the trained length?"""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification
+
+import lfattn
+from compile_tests.models import sweep
+from compile_tests.models.test_answers import CLOSE, encode
+from compile_tests.support.models import pair_mask, saved, tiny
+from lfattn.hf.patching.target import Target
+from lfattn.tools import cli
+
+
+@pytest.mark.parametrize("overlap", [0, 10])
+@pytest.mark.parametrize("length", [41, 100, 700])
+def test_with_equal_scores_each_row_gives_the_question_its_trained_share(length, overlap):
+    model = tiny("bert", implementation="eager")
+    for x in model.encoder.layer[0].attention.self.query.parameters():
+        torch.nn.init.zeros_(x)
+    lfattn.patch(model, trained_length=40, overlap=overlap, balance=True)
+    inputs, question = encode("bert", 6, length - 9)
+    weights = model(**inputs, output_attentions=True).attentions[0]
+    assert_close(weights[..., :question].sum(3), torch.full((1, 4, length), question / 40))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "t5"])
+def test_outputs_and_gradients_are_stocks_under_that_bias(model_type):
+    stock = tiny(model_type, implementation="eager", max_position_embeddings=120)
+    model = lfattn.patch(
+        copy.deepcopy(stock), max_length=1, trained_length=40, balance=True, overlap=0
+    )
+    inputs, real = {"input_ids": torch.randint(7, 99, (1, 90))}, torch.ones(1, 90, dtype=torch.bool)
+    inputs["attention_mask"], is_global = real.long(), (torch.arange(90) < 5)[None]
+    mask = pair_mask(real, lfattn.describe(model).layers[0].window[0], is_global)
+    for row in mask[0, 0]:
+        row[:5] += math.log(int((row[5:] == 0).sum()) / 35)
+    places, tables = {}, Target(stock).tables
+    if tables.is_absolute:
+        places["position_ids"] = (
+            torch.tensor([[*range(40), *range(5, 40), *range(5, 20)]]) + tables.first
+        )
+    with sweep.MaskedSoftmax(mask, [True]):
+        expected = sweep.outcome(stock, inputs | places, real)
+    found = sweep.outcome(model, inputs | {"global_attention_mask": is_global}, real)
+    assert sweep.distance(found, expected) < 1e-4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("unpad", [False, True])
+def test_each_document_goes_by_its_own_length(unpad):
+    stock = tiny("bert")
+    model = lfattn.patch(copy.deepcopy(stock), trained_length=40, balance=True, unpad=unpad)
+    rows = [encode("bert", *x)[0] for x in ((6, 200), (3, 20), (12, 70))]
+    alone = [model(**x)[0][0] for x in rows]
+    assert_close(alone[1], stock(**rows[1])[0][0])
+    columns = {name: [x[name][0] for x in rows] for name in rows[0]}
+    padded = {name: torch.nn.utils.rnn.pad_sequence(x, True) for name, x in columns.items()}
+    padded["attention_mask"] = (padded["input_ids"] != 0).long()
+    packed = {name: torch.cat(x)[None] for name, x in columns.items()}
+    packed["seq_idx"] = torch.repeat_interleave(torch.tensor([len(x) for x in alone]))[None]
+    for run in (model, torch.compile(model, fullgraph=True, dynamic=True, backend="eager")):
+        assert_close(run(**padded)[0][padded["attention_mask"] == 1], torch.cat(alone), **CLOSE)
+        assert_close(run(**packed)[0][0], torch.cat(alone), **CLOSE)
+
+
+def test_it_is_checked_advised_and_saved(tmp_path, recwarn):
+    for model_type, options in (("bert", {"window": 8}), ("modernbert", {}), ("vit", {})):
+        with pytest.raises(ValueError, match="balance=True is for"):
+            lfattn.patch(tiny(model_type), balance=True, **options)
+    ranker = tiny("bert", AutoModelForSequenceClassification, num_labels=1)
+    for head in (ranker, tiny("bert", AutoModelForQuestionAnswering)):
+        with pytest.warns(UserWarning, match="pass balance=True"):
+            lfattn.patch(head, trained_length=40, max_length="any")
+        lfattn.patch(head, trained_length=40, max_length="any", balance=False)
+    assert not recwarn
+    cli.main(["convert", saved(tiny("bert"), tmp_path / "a"), str(tmp_path / "b"), "--balance"])
+    model, (inputs, _) = lfattn.from_pretrained(tmp_path / "b"), encode("bert", 6, 100)
+    assert "trained share" in str(lfattn.describe(model))
+    assert_close(model(**inputs)[0], lfattn.patch(tiny("bert"), balance=True)(**inputs)[0])
+    assert not torch.allclose(
+        model(**inputs)[0], lfattn.patch(tiny("bert"))(**inputs)[0], atol=0.01
+    )

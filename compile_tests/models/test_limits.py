@@ -1,0 +1,141 @@
+"""Is every limit on a text's length raised, and is a cut or a doubtful length reported?"""
+
+import json
+import pickle
+import warnings
+
+import pytest
+import torch
+from sentence_transformers import MultiVectorEncoder, SentenceTransformer
+from tokenizers import Tokenizer
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+
+import lfattn
+from compile_tests.support.models import saved, tiny, tokens, word_tokenizer, words
+from lfattn.tools import cli
+
+CUT = "A text of 302 tokens was cut to 200.*max_length=302 or max_length='any'"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return saved(tiny("bert"), tmp_path / "stock")
+
+
+def lengthened():
+    lfattn.patch(tiny("bert"), max_length=200, tokenizer=(tokenizer := word_tokenizer()))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"text": words(300), "truncation": True},
+        {"text": [words(3), words(300)], "truncation": True, "return_attention_mask": False},
+        {"text": words(300).split(), "is_split_into_words": True, "truncation": True},
+        {"text": words(9), "text_pair": words(290), "truncation": "only_second"},
+        {"text": [words(300), "w1"], "padding": True, "truncation": True, "return_tensors": "pt"},
+        {"text": words(300), "max_length": 200, "truncation": True, "return_tensors": "np"},
+    ],
+)
+def test_a_cut_is_reported_once(options, recwarn):
+    tokenizer = pickle.loads(pickle.dumps(lengthened()))
+    with pytest.warns(UserWarning, match=CUT):
+        found = tokenizer(**options)
+    assert (
+        str(found)
+        == str(tokenizer(**options))
+        == str(word_tokenizer(model_max_length=200)(**options))
+    )
+    assert not recwarn
+
+
+def test_what_loses_nothing_or_was_asked_for_is_not(recwarn):
+    tokenizer = lengthened()
+    tokenizer(words(198), truncation=True)
+    tokenizer(words(300), verbose=False)
+    tokenizer([""], truncation=True, padding="max_length")
+    tokenizer(words(300), truncation=True, max_length=100)
+    tokenizer(words(300), truncation=True, return_overflowing_tokens=True)
+    assert not recwarn
+
+
+def test_a_cut_is_reported_by_a_wrapper_and_after_loading(folder, tmp_path, recwarn):
+    model = lfattn.patch(SentenceTransformer(folder), max_length=200)
+    model.save(long := str(tmp_path / "long"))
+    tokenizer = AutoTokenizer.from_pretrained(long)
+    for read in (
+        model.encode,
+        SentenceTransformer(long).encode,
+        lambda x: tokenizer(x, truncation=True),
+    ):
+        with pytest.warns(UserWarning, match=CUT):
+            read(words(300))
+    recwarn.clear()
+    lfattn.unpatch(lfattn.patch(model, max_length=200)).encode(words(300))
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"trained_length": 24, "overlap": 0}, {"window": 8, "dilation": 2, "unpad": True}],
+)
+def test_following_a_length_errors_advice_changes_only_the_length(options):
+    model = lfattn.patch(tiny("bert"), max_length=100, **options)
+    before = lfattn.describe(model).options
+    with pytest.raises(ValueError, match="120 tokens") as caught:
+        model(**tokens(120))
+    eval(str(caught.value).partition("Call ")[2].partition(", or truncate")[0])
+    assert lfattn.describe(model).options == before | {"max_length": 120}
+
+
+@pytest.mark.parametrize("length", [200, "any"])
+def test_a_wrappers_own_limits(folder, tmp_path, length):
+    def counts(model):
+        return [len(read([words(150)])[0]) for read in (model.encode_document, model.encode_query)]
+
+    for limits in (
+        {"document_length": 30, "query_length": 30},
+        {"processing_kwargs": {"text": {"max_length": 30, "padding": "max_length"}}},
+    ):
+        model, place = MultiVectorEncoder(folder), tmp_path / next(iter(limits))
+        vars(model[0]).update(limits)
+        model.save(str(place / "stock"))
+        assert counts(lfattn.patch(model, max_length=length)) == [152, 152]
+        model.save(str(place / "long"))
+        assert counts(lfattn.unpatch(model)) == [30, 30]
+        cli.main(["convert", str(place / "stock"), str(place / "new"), f"--max-length={length}"])
+        for name in ("long", "new"):
+            again = MultiVectorEncoder(str(place / name))
+            assert counts(again) == [152, 152]
+            assert counts(lfattn.unpatch(again)) == [66, 66]
+
+
+@pytest.mark.parametrize("length, kept", [("200", 200), ("any", 302)])
+def test_tokenizer_json_reads_as_far_as_the_model(folder, tmp_path, length, kept):
+    served = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    served.enable_truncation(16)
+    served.enable_padding(length=16)
+    served.save(f"{folder}/tokenizer.json")
+    cli.main(["convert", folder, str(tmp_path / "long"), "--max-length", length])
+    AutoTokenizer.from_pretrained(tmp_path / "long").save_pretrained(tmp_path / "again")
+    for name in ("long", "again"):
+        served = Tokenizer.from_file(str(tmp_path / name / "tokenizer.json"))
+        assert [len(x) for x in served.encode_batch([words(300), words(3)])] == [kept, kept]
+    assert json.loads((tmp_path / "long/tokenizer_config.json").read_text()).get("max_length") != 16
+
+
+@pytest.mark.parametrize("model_type, length", [("bert", 66), ("modernbert", 30)])
+def test_a_trained_length_read_from_a_patched_model(model_type, length, tmp_path):
+    model = SentenceTransformer(saved(tiny(model_type), tmp_path))
+    model.max_seq_length, found = length, []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(2):
+            trained = lfattn.describe(model).trained_length or model.max_seq_length
+            lfattn.patch(model, trained_length=trained, max_length=None if length == 66 else 60)
+            found.append(torch.tensor(model.encode(words(50))))
+    assert_close(*found)
+    with pytest.warns(UserWarning, match="^trained_length=.* max_seq_length is no longer"):
+        lfattn.patch(model, trained_length=model.max_seq_length)

@@ -1,0 +1,96 @@
+"""Does a head that reads padding get stock's outputs there, or else a warning?"""
+
+import copy
+
+import pytest
+import torch
+from sentence_transformers import MultiVectorEncoder
+from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+import lfattn
+from compile_tests.models import sweep
+from compile_tests.models.test_overlap import CLOSE, SERVED
+from compile_tests.support.models import saved, tiny, tokens, word_tokenizer
+
+# LongT5's stock rows there are means over a block, and T5Gemma caps its scores.
+DIFFER = ("longt5", "t5gemma")
+
+
+def padded(length):
+    """On both sides, by so little that every window holds a real token."""
+    inputs = tokens(length)
+    inputs["attention_mask"][:] = 1
+    inputs["attention_mask"][0, :2] = inputs["attention_mask"][1, -2:] = 0
+    return inputs
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", [x for x in SERVED if x not in DIFFER])
+def test_every_type_equals_stock_at_every_position(model_type):
+    stock, inputs = tiny(model_type, implementation="eager"), padded(40)
+    model, everywhere = lfattn.patch(copy.deepcopy(stock), max_length=1), torch.ones(2, 40) > 0
+    if model_type == "clip_text_model":  # causal, so padding on the left would see no token
+        inputs["attention_mask"][0] = 1
+    found, expected = (sweep.outcome(x, inputs, everywhere) for x in (model, stock))
+    assert sweep.distance(found[:1], expected[:1]) < 1e-4
+    assert sweep.distance(found, expected) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:With padding on the left")
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "modernbert"])
+@torch.no_grad()
+def test_also_in_one_graph_for_every_length(model_type):
+    stock = tiny(model_type, implementation="eager")
+    model = lfattn.patch(copy.deepcopy(stock), max_length=200)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length, expected in ((41, stock), (150, model), (23, stock)):
+            inputs = padded(length)
+            assert_close(compiled(**inputs)[0], expected(**inputs)[0], **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_padding_stays_hidden_in_half_precision(dtype):
+    model, inputs = lfattn.patch(tiny("modernbert")).to(dtype), tokens(60)
+    real = inputs["attention_mask"] == 1
+    others = inputs | {"input_ids": inputs["input_ids"].where(real, 9)}
+    assert torch.equal(model(**inputs)[0][real], model(**others)[0][real])
+    assert model(**inputs)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "options, length, is_served",
+    [({}, 60, True), ({}, 100, False), ({"window": 8}, 60, False), ({"unpad": True}, 60, False)],
+)
+def test_left_padding_is_served_or_reported(options, length, is_served, compiled, recwarn):
+    model = lfattn.patch(tiny("bert", AutoModelForSequenceClassification), **options)
+    run = (
+        torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+        if compiled
+        else model
+    )
+    for inputs, warns in ((tokens(length), False), (padded(length), not is_served)):
+        run(**inputs)
+        assert any("padding on the left" in str(x.message) for x in recwarn) == warns
+
+
+def test_a_tokenizer_that_pads_on_the_left_is_reported_unless_no_head_pools(recwarn):
+    options = {"trained_length": 40, "tokenizer": word_tokenizer(padding_side="left")}
+    lfattn.patch(tiny("bert", AutoModelForTokenClassification), **options)(**padded(100))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="padding on the left"):
+        lfattn.patch(tiny("bert"), **options)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_colberts_query_expansion(model_type, tmp_path):
+    model = MultiVectorEncoder(saved(tiny(model_type), tmp_path))
+    model[0].query_expansion = {"strategy": "fixed", "attend": False, "length": 16}
+    expected = model.encode_query(["w1 w2 w3"])[0]
+    assert len(expected) == 16
+    assert_close(lfattn.patch(model).encode_query(["w1 w2 w3"])[0], expected, **CLOSE)
+    for options in ({"window": 32}, {"unpad": True}):
+        with pytest.warns(UserWarning, match="query expansion"):
+            lfattn.patch(model, **options)

@@ -1,0 +1,31 @@
+"""Stock's outputs at padding, which some heads read: it is hidden as a key, but is still a query.
+
+The op hides a padded token both ways. So its mask is lifted, and padded keys get a penalty.
+`fits` is 1, or in a graph for any length may turn out 0, which changes nothing.
+"""
+
+import torch
+from torch import Tensor
+
+from lfattn.core.call import Call
+from lfattn.hf.runtime import score_terms
+from lfattn.hf.runtime.input_checks import is_known
+
+_PENALTY = 30_000.0  # finite in float16
+
+
+def asking(call: Call, real: Tensor, fits: int) -> Call:
+    call = score_terms.added(call, torch.ones_like(real[:1, :1]), ~real * -_PENALTY, fits)
+    rows = None if is_known(fits == 1) else real + fits > 0
+    return call._replace(masks=call.masks._replace(attention_mask=rows))
+
+
+def without_blind_rows(out: Tensor, lse: Tensor, call: Call) -> Tensor:
+    """Zeros for padding that has no real key in its window, as torch's attention gives."""
+    return out * (lse > -_PENALTY / 2 * call.score_scale)[..., None]
+
+
+def averaged(out: Tensor, value: Tensor, real: Tensor, fits: int) -> Tensor:
+    """For a model that masks the rows of padding too, whose softmax is then uniform."""
+    is_read = (~real * fits > 0)[:, None, :, None]
+    return value.mean(2, keepdim=True).where(is_read, out)
