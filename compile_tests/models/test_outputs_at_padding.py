@@ -50,6 +50,13 @@ def test_also_in_one_graph_for_every_length(model_type):
             assert_close(compiled(**inputs)[0], expected(**inputs)[0], **CLOSE)
 
 
+@torch.no_grad()
+def test_a_long_input_that_fits_is_served_if_it_is_padded_on_the_left(recwarn):
+    stock, inputs = tiny("modernbert", max_position_embeddings=2000), padded(1100)
+    assert_close(lfattn.patch(copy.deepcopy(stock))(**inputs)[0], stock(**inputs)[0], **CLOSE)
+    assert not recwarn
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_padding_stays_hidden_in_half_precision(dtype):
     model, inputs = lfattn.patch(tiny("modernbert")).to(dtype), tokens(60)

@@ -24,9 +24,9 @@ _LARGER_TABLE = (
     "lfattn.describe(model).options shows."
 )
 LEFT_PADDING = (
-    "With padding on the left, position 0 is padding, and a pooler or head that reads it gets "
-    "nothing of the text. Only an input that fits the trained length gets stock's outputs there, "
-    "under a patch with no pattern and no unpad. Set the tokenizer's padding_side to 'right'."
+    "With padding on the left, position 0 is padding, and a pooler or head that reads it may get "
+    "nothing of the text: only a short input under a bare patch is sure to get stock's outputs "
+    "there. Set the tokenizer's padding_side to 'right'."
 )
 _MASK, _FIRST_TOKENS = 0, -1  # for `_check`, in place of a table's rows
 _UNSAID = {"dilation": 1, "block": 1, "layers": {}, "global_projections": False}
@@ -149,10 +149,10 @@ def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
             warnings.warn(other_patch(name), stacklevel=2)
 
 
-def real_tokens(mask: Tensor, may_wait: bool, may_pad_left: int) -> Tensor | None:
+def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool]:
     """`mask` as bool, or None if that is known to be all true: kernels are faster without.
 
-    `may_pad_left` is 1 or 0, and may be symbolic.
+    Also whether it is known to have padding on the left.
     """
     is_bool, is_readable = mask.dtype == torch.bool, can_read(mask)
     if is_readable and (may_wait or not on_gpu(mask)):
@@ -161,18 +161,21 @@ def real_tokens(mask: Tensor, may_wait: bool, may_pad_left: int) -> Tensor | Non
         is_full, pads_left, *is_sound = torch.stack(facts).tolist()
         if not all(is_sound):
             _refuse_mask(mask)
-        if pads_left and not may_pad_left:
-            warnings.warn(LEFT_PADDING, stacklevel=2)
-        return None if is_full else real
+        return None if is_full else real, pads_left
     if is_readable and not is_bool:
         _check(mask, _MASK)
     elif mask.is_floating_point() and not torch.onnx.is_in_onnx_export():
         mask = _compiled_check(mask, _MASK)  # and any nonzero integer counts as real
-    real = mask != 0
-    can_warn = real.is_cpu and torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    if can_warn and not (is_known(may_pad_left == 1) or torch_private.is_transforming()):
-        # Its result is used, or the compiler would drop it.
-        real = real & _compiled_check(real + may_pad_left > 0, _FIRST_TOKENS)
+    return mask != 0, False
+
+
+def warn_of_left_padding(real: Tensor, is_padded: bool, fits: int) -> Tensor:
+    """Returns `real`, by way of compiled code's check, or the compiler would drop that."""
+    if is_padded:
+        warnings.warn(LEFT_PADDING, stacklevel=2)
+    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    if is_compiled and real.is_cpu and not torch_private.is_transforming():
+        return real & _compiled_check(real + fits > 0, _FIRST_TOKENS)
     return real
 
 

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from lfattn.core.call import Masks
+from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
-from lfattn.hf.runtime.input_checks import is_known, per_token, real_tokens
+from lfattn.hf.runtime.input_checks import is_known, per_token, real_tokens, warn_of_left_padding
 from lfattn.hf.runtime.settings import GlobalTokens
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 
 _MOST_GLOBALS: dict[GlobalTokens, int] = {"first": 1, "ends": 2}
+# Up to this length. Longer inputs are no queries, and gain much from kernels that skip padding.
+_PADDING_IS_READ = 1024
 
 
 class Layout(NamedTuple):
@@ -34,9 +37,12 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
     full_length = settings.full_length if given is None else None
     fits = 0
     if real is not None:
+        real, pads_left = real_tokens(real, may_wait)
         if not settings.unpad and (full_length or settings.window is None):
-            fits = 1 if full_length is None else clamped(full_length + 1 - tokens.shape[1], 0, 1)
-        real = real_tokens(real, may_wait, fits if state.may_pool else 1)
+            limit = min(full_length or MAX_LENGTH, MAX_LENGTH if pads_left else _PADDING_IS_READ)
+            fits = clamped(limit + 1 - tokens.shape[1], 0, 1)
+        if real is not None and state.may_pool and not is_known(fits == 1):
+            real = warn_of_left_padding(real, pads_left, fits)
     # A length that is dynamic takes the general way below, so that one graph serves all.
     if full_length is not None and is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
