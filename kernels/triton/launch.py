@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import triton
 
 from lfattn.core.band import tile_count
 from lfattn.core.call import Call
@@ -65,7 +66,7 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     for kernel, heads_per_program in kernels.items():
         tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v))
         if call.content is not None:
-            tiles = with_content_bias(kernel, tiles)
+            tiles = with_content_bias(kernel, tiles, triton.__version__)
         config, options = _compiled_for(kernel, tiles, **features)
         num_tiles = max([tile_count(seqlen, d, tiles.tile_m) for d in set(pattern.dilation)])
         problem = Problem(

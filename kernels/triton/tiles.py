@@ -39,12 +39,16 @@ _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
 }
 
 
-def with_content_bias(kernel: Kernel, tiles: Tiles) -> Tiles:
+def with_content_bias(kernel: Kernel, tiles: Tiles, triton_version: str) -> Tiles:
     """Each score then takes three gathers, whose addresses need registers."""
     widest = 32 if kernel == "forward" else 16
     tiles = tiles._replace(tile_n=min(tiles.tile_n, widest), tile_global=16, max_registers=None)
-    # With as many rows as usual, the keys' two accumulators leave too few.
-    return tiles._replace(tile_m=max(tiles.tile_m // 2, 16)) if kernel == "backward_key" else tiles
+    if kernel != "backward_key":
+        return tiles
+    # The keys' two accumulators leave too few. Of the two ways out, each Triton spills in one.
+    if triton_version.startswith("3.6."):
+        return tiles._replace(tile_m=max(tiles.tile_m // 2, 16))
+    return tiles._replace(num_warps=8)
 
 
 def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int) -> Tiles:
