@@ -66,15 +66,25 @@ def test_a_sinusoid_is_carried_on_also_when_loaded_and_compiled(tmp_path):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
     for each in (model, AutoModel.from_pretrained(tmp_path), compiled):
         assert_close(each(**inputs)[0], grown(**inputs)[0], **CLOSE)
+    with pytest.raises(ValueError, match="the position table holds 66"):
+        adapted(model, target_modules=["position_embeddings"])(**inputs)
 
 
-def test_a_decoder_that_reads_the_input_follows():
-    stock, inputs = tiny("bart", AutoModelForSequenceClassification), tokens(230)
+@pytest.mark.parametrize("copied", ["never", "before", "after"])
+@pytest.mark.parametrize("model_type", ["bart", "mbart"])
+def test_a_decoder_that_reads_the_input_follows(model_type, copied):
+    def step(model, when):
+        tables = {"init_lora_weights": True, "modules_to_save": ["embed_positions"]}
+        return adapted(model, target_modules=["q_proj"], **tables) if copied == when else model
+
+    stock, inputs = tiny(model_type, AutoModelForSequenceClassification), tokens(230)
     inputs["input_ids"][:, 200] = stock.config.eos_token_id
-    model, grown = (lfattn.patch(copy.deepcopy(stock), max_length=x) for x in ("any", 230))
+    grown = lfattn.patch(copy.deepcopy(stock), max_length=230)
+    model = step(lfattn.patch(step(stock, "before"), **ANY), "after")
     assert_close(model(**inputs).logits, grown(**inputs).logits, **CLOSE)
 
 
+@pytest.mark.filterwarnings("ignore:With padding on the left")
 @pytest.mark.parametrize("options", [{}, {"trained_length": 40}, {"window": 8}])
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
 def test_the_others_in_a_batch_change_nothing(model_type, options):
@@ -83,6 +93,10 @@ def test_the_others_in_a_batch_change_nothing(model_type, options):
     inputs["attention_mask"] = (torch.arange(900) < torch.tensor(lengths)[:, None]).long()
     for row, found, length in zip(inputs["input_ids"], model(**inputs)[0], lengths, strict=True):
         assert_close(found[:length], model(row[None, :length])[0][0], **CLOSE)
+    inputs = {name: x.flip(1) for name, x in inputs.items()}
+    inputs["input_ids"][inputs["attention_mask"] == 0] = model.config.pad_token_id
+    for row, found, length in zip(inputs["input_ids"], model(**inputs)[0], lengths, strict=True):
+        assert_close(found[-length:], model(row[None, -length:])[0][0], **CLOSE)
 
 
 def test_patching_again_keeps_the_rows_and_the_reach():
@@ -99,7 +113,7 @@ def test_patching_again_keeps_the_rows_and_the_reach():
 
 def adapted(model, **options):
     return peft.get_peft_model(
-        model, peft.LoraConfig(r=2, init_lora_weights=False, **options)
+        model, peft.LoraConfig(r=2, **{"init_lora_weights": False} | options)
     ).eval()
 
 

@@ -9,7 +9,7 @@ import torch
 from sentence_transformers import MultiVectorEncoder, SentenceTransformer
 from tokenizers import Tokenizer
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LayoutLMv2Tokenizer
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, word_tokenizer, words
@@ -51,10 +51,20 @@ def test_a_cut_is_reported_once(options, recwarn):
     assert not recwarn
 
 
+def test_a_tokenizer_with_a_call_of_its_own_reports_and_keeps_its_state():
+    tokenizer = LayoutLMv2Tokenizer(vocab=word_tokenizer().get_vocab())
+    lfattn.patch(tiny("lilt"), max_length=200, tokenizer=tokenizer)
+    with pytest.warns(UserWarning, match=CUT):
+        tokenizer(words(300).split(), boxes=[[0, 0, 1, 1]] * 300, truncation=True)
+    assert tokenizer.backend_tokenizer.truncation["max_length"] == 200
+
+
 def test_what_loses_nothing_or_was_asked_for_is_not(recwarn):
     tokenizer = lengthened()
     tokenizer(words(198), truncation=True)
     tokenizer(words(300), verbose=False)
+    tokenizer(["w1 w2", "w1"], return_tensors="np")
+    tokenizer(text_target=words(3))
     tokenizer([""], truncation=True, padding="max_length")
     tokenizer(words(300), truncation=True, max_length=100)
     tokenizer(words(300), truncation=True, return_overflowing_tokens=True)

@@ -31,6 +31,7 @@ def settings(target: Target, given: Inputs, tokenizers: Sequence[Tokenizer]) -> 
     }
     if earlier:
         found["tokenizer_length"] = earlier.tokenizer_length
+        found["is_sinusoid"] &= earlier.is_sinusoid or earlier.table_length is None
     elif tokenizers:
         found["tokenizer_length"] = int(tokenizers[0].model_max_length)
     if not any(windows) and given.keys().isdisjoint(PATTERN_OPTIONS):

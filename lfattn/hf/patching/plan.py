@@ -209,8 +209,8 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
         for name in projections.names_in(module) if projections.has_global(module) else ():
             delattr(module, name + projections.SUFFIX)
 
-    models = (target.model, *heads)
-    for module in (*models, *target.encoder.modules(), *target.tables.tables):
+    models, tables = (target.model, *heads), target.tables
+    for module in (*models, *target.encoder.modules(), *tables.tables, *tables.copies):
         subclass.restore(module)
         for name in (STATE, LAYERS, SHARDING, table_rows.BEYOND):
             vars(module).pop(name, None)

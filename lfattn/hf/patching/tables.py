@@ -45,6 +45,14 @@ class Tables:
         known = state.table[0] if state and state.table else None
         found = [_tables_in(x, self.size or 0, known if x is encoder else None) for x in parts]
         self.tables = [table for tables in found for table in tables.values()]
+        # Those that PEFT trains in their place.
+        self.copies = [
+            module
+            for part in parts
+            for name, module in (() if part is None else part.named_modules())
+            if name.rpartition(".modules_to_save.")[0].rpartition(".")[2] in _TABLES
+            if isinstance(module, nn.Embedding)
+        ]
         self.in_encoder = len(found[0]) if found else 0  # they come first
         # An adapter or a quantiser has rows of its own, which we can't add to.
         self.is_wrapped = any(
@@ -100,7 +108,7 @@ class Tables:
     def lengthen_lookups(self, period: int, is_sinusoid: bool, is_placed: bool) -> None:
         """For tables that don't grow. `is_placed` says that we choose the encoder's positions."""
         skipped = self.in_encoder if self.is_wrapped or (is_placed and not is_sinusoid) else 0
-        for table in self.tables[skipped:]:
+        for table in (*self.tables[skipped:], *self.copies):
             forwards = subclass.forwards_of(table)
             if forwards[-1] is nn.Embedding and not hasattr(table, "get_embedding"):
                 vars(table)[table_rows.BEYOND] = _reserved(table), period, is_sinusoid

@@ -1,11 +1,11 @@
 """A tokenizer that we lengthened says when it cuts a text, also after it was saved and loaded."""
 
+import copy
 import functools
 import warnings
 import weakref
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +18,8 @@ _MARK = "lfattn_max_length"  # among the tokenizer's arguments, which are saved 
 _UNCUT = {"truncation": False, "max_length": None, "padding": False, "pad_to_multiple_of": None}
 _UNCUT |= {"return_tensors": None, "verbose": False}
 _warned: weakref.WeakSet[object] = weakref.WeakSet()
+# To measure a text with. A fast tokenizer keeps its last call's options, and threads share it.
+_twins: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
 
 def mark(tokenizer: object, length: int | None) -> None:
@@ -29,11 +31,23 @@ def mark(tokenizer: object, length: int | None) -> None:
         tokenizer.init_kwargs = kept | ({} if length is None else {_MARK: length})
 
 
-@functools.cache
-def watch() -> None:
+def watch(kind: Any = PreTrainedTokenizerBase) -> None:
     """Not before a process has a patched model, since it stands around every tokenizer."""
-    kind: Any = PreTrainedTokenizerBase
+    _watch_wrappers()
+    # Those for layouts and tables have their own.
+    if "__call__" in vars(kind) and kind.__module__.startswith("transformers."):
+        _wrap(kind)
+    for subclass in kind.__subclasses__():
+        watch(subclass)
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
     kind.__call__ = wrapped(kind.__call__, _is_watched, _encode, "text", "text_pair")
+
+
+@functools.cache
+def _watch_wrappers() -> None:
     nn.modules.module.register_module_module_registration_hook(_lift_cap)
 
 
@@ -46,9 +60,13 @@ def _encode(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Original) 
     found, limit = stock(given), tokenizer.init_kwargs[_MARK]
     is_ours = (given.get("max_length") or tokenizer.model_max_length) == limit
     if is_ours and not given.get("return_overflowing_tokens") and _longest(found) == limit:
-        length = _longest(stock(given | _UNCUT))
-        if length > limit:
+        if (twin := _twins.get(tokenizer)) is None:
+            twin = _twins[tokenizer] = copy.deepcopy(tokenizer)
+            _warned.add(twin)
+        length = _longest(twin(**given | _UNCUT))
+        if length > limit and tokenizer not in _warned:
             _warned.add(tokenizer)
+            _twins.pop(tokenizer, None)
             warnings.warn(
                 f"A text of {length} tokens was cut to {limit}, and the rest is not read. Patch "
                 f"the model again with max_length={length} or max_length='any', and its other "
@@ -61,12 +79,12 @@ def _encode(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Original) 
 def _longest(encoding: Any) -> int:
     """In real tokens, if it has a mask."""
     has_mask = "attention_mask" in encoding
-    rows = encoding["attention_mask" if has_mask else "input_ids"]
+    rows = encoding["attention_mask"] if has_mask else encoding.get("input_ids", [])
     if len(rows) == 0 or not hasattr(rows[0], "__len__"):  # one text
         rows = [rows]
-    if isinstance(rows, list):
-        return int(max(map(sum if has_mask else len, rows)))
-    return int(torch.as_tensor(rows).sum(1).max()) if has_mask else len(rows[0])
+    if not has_mask:
+        return max(map(len, rows))
+    return max(sum(row) if isinstance(row, list) else int(row.sum()) for row in rows)
 
 
 def _lift_cap(parent: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -188,12 +188,15 @@ def _within_table(
         weight = getattr(table, "weight", None)
         if isinstance(weight, Tensor) and weight.dim() == 2:  # a sharded model's may be flat
             rows = min(rows, weight.shape[0] - state.table[1])
-    limit = rows if settings.table_length is None else settings.max_length or rows
+    looks_beyond = hasattr(table, table_rows.BEYOND)
+    # An adapter that was put around a sinusoid since has no rows for where that goes on.
+    is_lost = settings.is_sinusoid and not looks_beyond and not hasattr(table, "get_embedding")
+    limit = rows if settings.table_length is None or is_lost else settings.max_length or rows
     if placed is not None and by_value:
         placed = input_checks.checked_positions(placed, limit + first)
     elif limit < MAX_LENGTH:
         input_checks.check_length(tokens, limit, settings)
-    if placed is None or table is None or limit == rows or hasattr(table, table_rows.BEYOND):
+    if placed is None or table is None or limit == rows or looks_beyond:
         return placed
     # Here, and not in the table, so that an adapter or a quantiser may stand around that.
     return table_rows.repeated(placed, rows + first, first, settings.stock_length or rows)

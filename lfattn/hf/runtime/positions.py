@@ -8,7 +8,7 @@ from torch import Tensor
 from lfattn.hf.runtime.documents import Documents
 from lfattn.hf.runtime.input_checks import is_known
 from lfattn.hf.runtime.masks import Layout, is_packed_by_name
-from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.settings import ANY, Settings
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
 
@@ -27,7 +27,8 @@ def place(
     documents, first = layout.documents, state.first_position
     if documents is None or (given is not None and given.dim() > 2):
         return given, None
-    period = state.settings.trained_length if state.is_absolute and not layout.is_full else None
+    settings, is_any = state.settings, state.settings.asked_length == ANY
+    period = settings.trained_length if state.is_absolute and not layout.is_full else None
     if given is not None:
         offsets = given.to(documents.index.device).expand_as(documents.real) - first
         if first > 0 and is_packed_by_name(inputs):
@@ -40,18 +41,23 @@ def place(
         offsets = _from_start(inputs, documents, first)
     elif period is not None:
         offsets = _from_start(inputs, documents, first, documents.end >= period)
-    elif layout.is_short is not None and state.is_absolute and not is_foreign:
-        if layout.masks.attention_mask is None:
+    elif (
+        ((is_short := layout.is_short) is not None or is_any)
+        and state.is_absolute
+        and not is_foreign
+    ):
+        if layout.masks.attention_mask is None or layout.is_full:
             return None, None
-        # Padding on its left may have pushed a short document past the trained positions.
-        is_pushed = layout.is_short & (documents.end >= (state.settings.full_length or 0))
+        # Padding on its left may have pushed a document past the trained positions.
+        is_pushed = documents.end >= (settings.full_length or settings.stock_length or 0)
+        is_pushed = is_pushed & (documents.real if is_any or is_short is None else is_short)
         offsets = _from_start(inputs, documents, first, is_pushed)
     else:
         return None, None
     if period is None:
         return offsets + first, None
-    offsets, restarts = _repeated(offsets, period, state.settings, layout, documents)
-    is_needless = state.settings.overlap == 0 or is_known(offsets.shape[1] <= period)
+    offsets, restarts = _repeated(offsets, period, settings, layout, documents)
+    is_needless = settings.overlap == 0 or is_known(offsets.shape[1] <= period)
     return offsets + first, None if is_needless else restarts
 
 

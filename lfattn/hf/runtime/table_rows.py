@@ -28,7 +28,7 @@ def sinusoids(index: Tensor, width: int, in_halves: bool) -> Tensor:
 
 
 def lookup(table: nn.Embedding, index: Tensor) -> Tensor:
-    weight, beyond = table.weight, vars(table).get(BEYOND)
+    weight, beyond = table.weight, getattr(table, BEYOND, None)
     index = index.to(weight.device)
     if beyond is None:
         return nn.functional.embedding(index, weight)
