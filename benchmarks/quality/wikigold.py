@@ -12,6 +12,7 @@ from benchmarks.quality.task import BARE, RECOMMENDED, Method
 
 _Entities = set[tuple[int, int, str]]  # first word, last, and kind
 _OVERLAP = 128  # of chunks
+_MARGIN = 8  # tokens at a chunk's start, which lack their context
 
 
 class Wikigold(Labelled[_Entities]):
@@ -33,7 +34,9 @@ class Wikigold(Labelled[_Entities]):
 
     def methods(self) -> dict[str, Method[_Entities]]:
         found = {name: x for name, x in super().methods().items() if name != BARE}
-        for name, overlap in (("patch with overlap=0", 0), (RECOMMENDED, None)):
+        # As transformers' pipeline makes them, which pads the last.
+        found["stock, in padded chunks"] = functools.partial(self.read_in_chunks, padding=True)
+        for name, overlap in (("overlap=0", 0), ("overlap=8", 8), (RECOMMENDED, None)):
             options = {"trained_length": self.TRAINED_LENGTH, "overlap": overlap}
             model = self.patched_model(max_length="any", **options)
             found[name] = functools.partial(self.read, model, WHOLE)
@@ -42,24 +45,22 @@ class Wikigold(Labelled[_Entities]):
     def read(self, model: PreTrainedModel, limit: int, item: int) -> _Entities:
         return self._tag(model, item, max_length=limit)
 
-    def read_in_chunks(self, item: int) -> _Entities:
-        options = {"max_length": self.stock_limit, "stride": _OVERLAP}
+    def read_in_chunks(self, item: int, padding: bool = False) -> _Entities:
+        options = {"max_length": self.stock_limit, "stride": _OVERLAP, "padding": padding}
         return self._tag(self.stock, item, return_overflowing_tokens=True, **options)
 
     def _tag(self, model: PreTrainedModel, item: int, **options: object) -> _Entities:
-        """A word takes its first token's tag, from the chunk in which it lies deepest."""
+        """A word takes its first token's tag. A tagger is better early in a chunk than late."""
         words, _ = self.items[item]
         found = self.tokenizer([words], is_split_into_words=True, truncation=True, **options)
-        best = [(0, "O")] * len(words)
+        best: dict[int, str] = {}
         for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
             tags = torch.argmax(model(**inputs).logits[0], 1).tolist()
-            for at, (word, (start, _)) in enumerate(
-                zip(chunk.word_ids, chunk.offsets, strict=True)
-            ):
-                if word is not None and start == 0:
-                    tag = self.stock.config.id2label[tags[at]]
-                    best[word] = max(best[word], (min(at, len(tags) - at), tag))
-        return _entities([tag for _, tag in best])
+            for at, word in enumerate(chunk.word_ids):
+                is_first = word is not None and chunk.offsets[at][0] == 0
+                if is_first and (word not in best or at > _MARGIN):
+                    best[word] = self.stock.config.id2label[tags[at]]
+        return _entities([best.get(word, "O") for word in range(len(words))])
 
     def score(self, outputs: Sequence[_Entities], items: Sequence[int]) -> float:
         shared = sum(len(outputs[at] & self.items[at][1]) for at in items)

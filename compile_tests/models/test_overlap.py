@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import lfattn
 from compile_tests.models import sweep
 from compile_tests.support.models import ends, saved, tiny, tokens
+from examples.question_answering import scores
 from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
@@ -302,3 +303,28 @@ def test_a_real_tagger_finds_a_name_at_every_offset():
 
     assert missed() == []
     assert 127 in missed(overlap=0)
+
+
+@pytest.mark.sweep
+@torch.no_grad()
+def test_a_real_reader_answers_at_every_offset():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
+    opening = tokenizer("Who built the Carrow mill?").input_ids
+    filler = tokenizer("The valley is wide and the fields are green in May. " * 40).input_ids[1:]
+    fact = tokenizer(". The Carrow mill was built by Paul Green.").input_ids[1:-1]
+
+    def missed(places, **options):
+        lfattn.patch(model, trained_length=384, balance=True, **options)
+        for at in places:  # of the answer
+            before = filler[: at - len(opening) - len(fact) + 3]
+            ids = torch.tensor([[*opening, *before, *fact, *filler[-40:]]])
+            found = model(ids)
+            answer = ids[0, found.start_logits.argmax() : found.end_logits.argmax() + 1]
+            if not scores(tokenizer.decode(answer), "Paul Green")[0]:  # SQuAD's exact match
+                yield at
+
+    # From before the tokens that are read twice to after the restart.
+    assert list(missed(range(332, 398))) == []
+    assert list(missed(range(380, 390), overlap=0)) != []
