@@ -21,7 +21,9 @@ class Labelled(Task[Output]):
 
     def choose(self, candidates: Iterable[Item], fit: Callable[[Item, int, int], Any]) -> list[Any]:
         """`fit` makes an item of a candidate, between two lengths, or gives None."""
-        pool, items, lengths, shortest = list(candidates), [], [], self.stock_limit
+        pool, shortest = list(candidates), self.stock_limit
+        items: list[Any] = []
+        lengths: list[int] = []
         for longest in dict.fromkeys(self.lengths):
             self.source.chance.shuffle(pool)
             made = filter(None, (fit(x, shortest, longest) for x in pool))

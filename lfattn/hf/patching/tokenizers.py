@@ -90,8 +90,9 @@ def lengthen(
     limit = min((x.model_max_length for x in held_by(model)), default=None)
     if limit and any(plan.settings.max_length for plan in plans):
         for module in _wrappers(model):
-            _own.setdefault(module, changed_limits(vars(module), lambda x: x))
-            vars(module).update(changed_limits(vars(module), lambda _: min(limit, MAX_LENGTH)))
+            own = _own.setdefault(module, changed_limits(vars(module), lambda x: x))
+            raised = changed_limits(vars(module) | own, lambda x: max(x, min(limit, MAX_LENGTH)))
+            vars(module).update(raised)
 
 
 def _wrappers(model: nn.Module) -> list[nn.Module]:

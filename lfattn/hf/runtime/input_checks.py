@@ -175,7 +175,7 @@ def warn_of_left_padding(real: Tensor, is_padded: bool, fits: int) -> Tensor:
         warnings.warn(LEFT_PADDING, stacklevel=2)
     is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     if is_compiled and real.is_cpu and not torch_private.is_transforming():
-        return real & _compiled_check(real + fits > 0, _FIRST_TOKENS)
+        real = real & _compiled_check(real + fits > 0, _FIRST_TOKENS)
     return real
 
 

@@ -1,0 +1,80 @@
+"""Gives the stock `forward` positions that its table has, and the copies that an overlap adds."""
+
+import torch
+from torch import Tensor, nn
+
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.hf.runtime import input_checks, masks, overlap, positions, subclass, table_rows
+from lfattn.hf.runtime.call import EncoderCall
+from lfattn.hf.runtime.state import State
+from lfattn.hf.runtime.subclass import Inputs
+
+
+def apply(
+    encoder: nn.Module,
+    call: EncoderCall,
+    passed: Inputs,
+    tokens: Tensor,
+    layout: masks.Layout,
+    names: tuple[str, ...],
+) -> tuple[Inputs, masks.Layout]:
+    """`passed` and `layout`, as the `forward` whose parameters are `names` is to get them."""
+    state, inputs = call.state, call.inputs
+    family, settings = state.family, state.settings
+    given = inputs.get("position_ids") if "position_ids" in names else None
+    placed, restarts = positions.place(inputs, given, layout, state, call.is_foreign)
+    can_place = "position_ids" in names or family.table is not None
+    # Stock's defaults are slices of buffers that end where the table does.
+    held = settings.table_length
+    may_outrun = held is not None and not input_checks.is_known(tokens.shape[1] <= held)
+    if placed is None and may_outrun and can_place and not family.relative:
+        placed = positions.as_stock(inputs, tokens, state)
+    if (may_outrun or restarts) and state.slices_types and passed.get("token_type_ids") is None:
+        passed["token_type_ids"] = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
+    # Positions of our own making lie within the input's length, unless it is packed.
+    by_value = can_place and (given is not None or masks.is_packed_by_name(inputs))
+    placed = _within_table(encoder, state, tokens, placed, by_value)
+
+    if placed is not None and restarts is not None:
+        multiple = getattr(getattr(encoder, "config", None), "chunk_size_feed_forward", 0) or 1
+        call.copies, layout, placed = overlap.plan(layout, placed, restarts, settings, multiple)
+        passed = overlap.lengthened(passed, call.copies)
+        if "attention_mask" in names and (real := layout.masks.attention_mask) is not None:
+            real = real & call.copies.is_kept if family.pools_by_mask else real
+            passed["attention_mask"] = real.long()
+    if placed is not None and "position_ids" in names:
+        passed["position_ids"] = placed
+    elif placed is not None and family.table is not None:
+        call.positions, table = placed, getattr(encoder, family.table.name)
+        if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
+            subclass.extend(table, {"forward": family.table.forward})
+    return passed, layout
+
+
+def _within_table(
+    encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None, by_value: bool
+) -> Tensor | None:
+    """Sees that all positions exist. The table may have been resized or replaced since."""
+    if state.spare_positions is None:
+        return placed
+    settings, first = state.settings, state.first_position
+    rows, table = getattr(encoder.config, state.family.length) - state.spare_positions, None
+    if state.table is not None:
+        table = encoder
+        for name in state.table[0].split("."):
+            table = getattr(table, name, None)
+        weight = getattr(table, "weight", None)
+        if isinstance(weight, Tensor) and weight.dim() == 2:  # a sharded model's may be flat
+            rows = min(rows, weight.shape[0] - state.table[1])
+    looks_beyond = hasattr(table, table_rows.BEYOND)
+    # An adapter that was put around a sinusoid since has no rows for where that goes on.
+    is_lost = settings.is_sinusoid and not looks_beyond and not hasattr(table, "get_embedding")
+    limit = rows if settings.table_length is None or is_lost else settings.max_length or rows
+    if placed is not None and by_value:
+        placed = input_checks.checked_positions(placed, limit + first)
+    elif limit < MAX_LENGTH:
+        input_checks.check_length(tokens, limit, settings)
+    if placed is None or table is None or limit == rows or looks_beyond:
+        return placed
+    # Here, and not in the table, so that an adapter or a quantiser may stand around that.
+    return table_rows.repeated(placed, rows + first, first, settings.stock_length or rows)
