@@ -24,7 +24,8 @@ def sinusoids(index: Tensor, width: int, in_halves: bool) -> Tensor:
     column = torch.arange(width, device=index.device)
     column = torch.cat([column[0::2], column[1::2]]) if in_halves else column
     angle = index[..., None].double() / 10000 ** ((column // 2 * 2).double() / width)
-    return torch.where(column % 2 == 0, angle.sin(), angle.cos())
+    # Older releases of ONNX Runtime have no cosine in float64.
+    return (angle + (column % 2).double() * (torch.pi / 2)).sin()
 
 
 def lookup(table: nn.Embedding, index: Tensor) -> Tensor:
