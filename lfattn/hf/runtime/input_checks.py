@@ -38,6 +38,12 @@ def is_jit_tracing() -> bool:
     return hasattr(getattr(torch, "jit", None), "is_tracing") and torch.jit.is_tracing()
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked outside the trace, in which torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def is_known(fact: bool) -> bool:
     return not is_jit_tracing() and statically_known_true(fact)
 
@@ -173,7 +179,7 @@ def warn_of_left_padding(real: Tensor, is_padded: bool, fits: int) -> Tensor:
     """Returns `real`, by way of compiled code's check, or the compiler would drop that."""
     if is_padded:
         warnings.warn(LEFT_PADDING, stacklevel=2)
-    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    is_compiled = torch.compiler.is_compiling() and not is_exporting()
     if is_compiled and real.is_cpu and not torch_private.is_transforming():
         real = real & _compiled_check(real + fits > 0, _FIRST_TOKENS)
     return real

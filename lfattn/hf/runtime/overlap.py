@@ -14,6 +14,7 @@ from lfattn.core import torch_private
 from lfattn.core.call import Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.nested import Nested, each
+from lfattn.hf.runtime.input_checks import is_exporting
 from lfattn.hf.runtime.masks import Layout, clamped
 from lfattn.hf.runtime.positions import Restarts
 from lfattn.hf.runtime.settings import Settings
@@ -35,7 +36,7 @@ def plan(
     doubled = doubled * (count + so_far <= _longer(count, settings, 1))
 
     longer = _longer(length, settings, multiple)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         longer = _as_one_symbol(longer)
     slots = torch.arange(longer, device=index.device)
     first_copy = index + doubled.cumsum(1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lfattn.core.call import QKV, Call
+from lfattn.hf.runtime.input_checks import is_exporting
 
 _EXTRA = 8  # so that rows stay aligned
 _WIDEST = 256  # the largest head size that every backend serves
@@ -19,7 +20,7 @@ def can_add(call: Call) -> bool:
 def added(call: Call, of_query: Tensor, of_key: Tensor, is_on: int = 1) -> Call:
     """Both broadcast to (B, N), and count before the scale. `is_on` may be a symbolic 0 or 1."""
     query, key, value = call.qkv
-    extra = _EXTRA * (1 if torch.compiler.is_exporting() else is_on)  # which needs a fixed size
+    extra = _EXTRA * (1 if is_exporting() else is_on)  # which needs a fixed size
     wider = QKV(_widened(query, of_query / _EXTRA, extra), _widened(key, of_key, extra), value)
     return call._replace(qkv=wider, scale=call.score_scale)
 
