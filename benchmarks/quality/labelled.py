@@ -1,5 +1,6 @@
 """What the tasks on labelled sets share. Their file is the set, as it is published."""
 
+import itertools
 import random
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +28,7 @@ class Labelled(Task[Output]):
         for longest in dict.fromkeys(self.lengths):
             self.source.chance.shuffle(pool)
             made = filter(None, (fit(x, shortest, longest) for x in pool))
-            taken = [x for _, x in zip(range(self.lengths.count(longest)), made, strict=False)]
+            taken = list(itertools.islice(made, self.lengths.count(longest)))
             items, lengths, shortest = items + taken, lengths + [longest] * len(taken), longest
         if not items:
             raise ValueError("The file has no document of the lengths that --items asks for.")

@@ -78,8 +78,7 @@ class Plan:
                 getattr(target.encoder, family.table.name), {"forward": family.table.forward}
             )
         if self.settings.table_length is not None and (period := self.settings.stock_length):
-            is_placed = tables.is_absolute and target.takes_positions
-            tables.lengthen_lookups(period, self.settings.is_sinusoid, is_placed)
+            tables.lengthen_lookups(period, self.settings.is_sinusoid, target.is_placed)
         if family.switch is not None:
             family.switch(target.encoder, True)
 
@@ -153,8 +152,7 @@ class Plan:
                 f"its scaled rotary positions fix its length at {tables.limit}. Leave max_length "
                 "out"
             )
-        is_placed = tables.is_absolute and target.takes_positions
-        if self.settings.table_length and tables.is_wrapped and not is_placed:
+        if self.settings.table_length and tables.is_wrapped and not target.is_placed:
             raise target.refusal(
                 "its position table is adapted or quantised, so it can't be lengthened. Patch the "
                 "model before that"
@@ -166,7 +164,7 @@ class Plan:
                 f"trained_length is {trained}, but the position table holds {self.reach}. "
                 "Give the longest input that the weights were trained on."
             )
-        if tables.is_absolute and not is_placed:
+        if tables.is_absolute and not target.is_placed:
             raise target.refusal(
                 "its forward takes no position_ids, so its positions can't be made to repeat. "
                 "Leave trained_length out"

@@ -68,8 +68,10 @@ class Target:
         return subclass.signature_of(subclass.forwards_of(self.encoder)[-1].forward)
 
     @property
-    def takes_positions(self) -> bool:
-        return "position_ids" in self.signature.names or self.family.table is not None
+    def is_placed(self) -> bool:
+        """Whether its positions are absolute, and we can choose them."""
+        takes_positions = "position_ids" in self.signature.names or self.family.table is not None
+        return self.tables.is_absolute and takes_positions
 
     @property
     def heads(self) -> int:

@@ -89,8 +89,9 @@ def _longest(encoding: Any) -> int:
 
 def _lift_cap(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     """Sentence Transformers lowers a loaded tokenizer's limit to the position table's size."""
-    is_wrapper = module is not None and hasattr(type(module), "max_seq_length")
-    for encoder in patched_encoders(module) if module is not None and is_wrapper else ():
+    if module is None or not hasattr(type(module), "max_seq_length"):
+        return
+    for encoder in patched_encoders(module):
         tokenizer = getattr(module, "tokenizer", None)
         size = getattr(getattr(encoder, "config", None), "max_position_embeddings", None)
         reach = getattr(encoder, STATE).settings.max_length or 0
