@@ -63,6 +63,8 @@ def clamped(size: Any, least: Any, most: Any) -> Any:
     """With no comparison, which would fix the answer in a graph. A trace has tensors for sizes."""
     if isinstance(size, Tensor):
         return size.clamp(max=most).clamp(min=least)
+    if torch.compiler.is_dynamo_compiling():  # which in torch 2.11 fails on `sym_min` of two ints
+        return max(least, min(size, most))
     return torch.sym_max(least, torch.sym_min(size, most))
 
 
