@@ -49,7 +49,7 @@ compile-matrix: .venv/tools-installed
 	$(BIN)/python -m compile_tests.support.compiler $(ARGS)
 
 models: .venv/tools-installed
-	$(BIN)/python -m compile_tests.models.sweep
+	$(BIN)/python -m compile_tests.models.census
 
 # These install nothing, so that they run with no network on the packages that the machine has.
 gpu-check:

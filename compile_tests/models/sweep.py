@@ -1,8 +1,7 @@
-"""One examination for every encoder type. `make models` runs it and writes docs/models.md."""
+"""One examination for every type of text encoder. `census.py` runs it."""
 
 import copy
 import inspect
-import sys
 import tempfile
 
 import pytest
@@ -18,34 +17,25 @@ from torch.utils._pytree import tree_leaves
 
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
-from compile_tests.support.tools import ROOT
-from lfattn.core.table import format_table
-from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching.target import Target
 from lfattn.hf.sharding import objection
 
+# Those with a row of their own, which the tests of each text feature go through.
 TEXT_TYPES = """
-    albert bart bert big_bird bigbird_pegasus blenderbot blenderbot-small bros camembert canine
-    clip_text_model convbert data2vec-text deberta deberta-v2 distilbert electra encoder-decoder
-    ernie esm esmc eurobert flaubert fnet fsmt funnel gte ibert jina_embeddings_v3 layoutlm
-    layoutlmv3 led lilt longformer longt5 luke m2m_100 marian markuplm mbart megatron-bert
-    mobilebert modernbert modernvbert mpnet mra mt5 mvp neomme nllb-moe nomic_bert nystromformer
-    openai_privacy_filter pegasus pegasus_x perceiver plbart prophetnet reformer rembert roberta
-    roberta-prelayernorm roc_bert roformer seamless_m4t seamless_m4t_v2 splinter squeezebert
-    switch_transformers t5 t5gemma t5gemma2 tapas tipsv2_text_model ultrabert ultravbert umt5 xlm
-    xlm-roberta xlm-roberta-xl xlnet xmod yoso
+    albert bart bert big_bird bigbird_pegasus blenderbot blenderbot-small camembert clip_text_model
+    data2vec-text deberta deberta-v2 distilbert electra encoder-decoder ernie esm esmc eurobert
+    flaubert fsmt gte ibert jina_embeddings_v3 layoutlm led lilt longformer longt5 m2m_100 marian
+    markuplm mbart megatron-bert mobilebert modernbert modernvbert mpnet mt5 mvp neomme nomic_bert
+    openai_privacy_filter pegasus plbart prophetnet rembert roberta roberta-prelayernorm roc_bert
+    roformer seamless_m4t seamless_m4t_v2 splinter squeezebert switch_transformers t5 t5gemma
+    t5gemma2 tapas tipsv2_text_model ultrabert ultravbert umt5 xlm xlm-roberta xlm-roberta-xl xmod
 """.split()  # noqa: SIM905
-TYPES = [*TEXT_TYPES, "vit", "wav2vec2", "whisper"]
 # Some types are newer than the oldest transformers that lfattn takes.
 IS_OLDER = Version(transformers.__version__) < Version("5.27")
-if IS_OLDER:
-    TYPES = [name for name in TYPES if name in transformers.CONFIG_MAPPING]
-# wav2vec2's encoder leaves them to the whole model. Older Switch models give their bias instead.
-GIVES_NO_WEIGHTS = ["wav2vec2"]
-if Version(transformers.__version__) < Version("5.15"):
-    GIVES_NO_WEIGHTS.append("switch_transformers")
+TEXT_TYPES = [name for name in TEXT_TYPES if name in transformers.CONFIG_MAPPING]
+# Older Switch models give their bias in place of their weights.
+GIVES_NO_WEIGHTS = ["switch_transformers"] * (Version(transformers.__version__) < Version("5.15"))
 LENGTH = 37
-GRAPH_BREAK = "its stock code outside attention breaks the graph"
 # Before attention, their stock code looks at what precedes a document: two mix each token with its
 # neighbours, and TAPAS counts positions from the first token of a table cell.
 MIXES_NEIGHBOURS = ("deberta-v2", "mobilebert", "tapas")
@@ -82,19 +72,6 @@ class NoSquares(TorchDispatchMode):
         return result
 
 
-def inputs_for(model_type):
-    """The encoder's inputs, and which of its tokens are real."""
-    if model_type == "vit":
-        return {"pixel_values": torch.randn(2, 3, 24, 24)}, torch.ones(2, 37, dtype=torch.bool)
-    if model_type == "whisper":
-        return {"input_features": torch.randn(2, 80, 80)}, torch.ones(2, 40, dtype=torch.bool)
-    inputs = tokens(LENGTH)
-    real = inputs["attention_mask"].bool()
-    if model_type == "wav2vec2":
-        inputs = {"hidden_states": torch.randn(2, LENGTH, 32), "attention_mask": real}
-    return inputs, real
-
-
 def outcome(model, inputs, real):
     """The encoder's output at real tokens, and the gradients of all weights, end to end."""
     encoder = Target(model).encoder
@@ -127,15 +104,10 @@ def compile_whole(encoder, inputs):
 def examine(model_type):
     """Raises if the type is served wrongly. Returns its row of the table."""
     stock = tiny(model_type, implementation="eager")
-    if model_type in REFUSED:
-        try:
-            lfattn.patch(stock)
-        except lfattn.UnsupportedModelError as error:
-            assert repr(model_type) in str(error)
-            return [model_type, "no", "", "", "", "", REFUSED[model_type]]
-        raise AssertionError("it was not refused")
-
-    inputs, real = inputs_for(model_type)
+    inputs = tokens(LENGTH)
+    real = inputs["attention_mask"].bool()
+    if model_type == "layoutlmv3":
+        inputs["bbox"] = torch.randint(300, (2, LENGTH, 2, 2)).sort(2).values.flatten(2)
     is_global = torch.zeros_like(real)
     is_global[0, [0, 20]] = is_global[1, 11] = True
     with_globals = inputs | {"global_attention_mask": is_global}
@@ -178,23 +150,21 @@ def examine(model_type):
     check_replays(model, with_globals, real, found)
     check_subclass(stock, with_globals, real, found)
     unpads = check_unpadded(stock, model, with_globals)
-    if "input_ids" in inputs:
-        check_inputs(stock, same, inputs)
-        # ProphetNet runs on by giving every later token its last position.
-        assert reaches(same, 80) == reaches(stock, 80) or model_type == "prophetnet"
+    check_inputs(stock, same, inputs)
+    # ProphetNet runs on by giving every later token its last position.
+    assert reaches(same, 80) == reaches(stock, 80) or model_type == "prophetnet"
 
     longer = copy.deepcopy(stock)
     before = copy.deepcopy(stock.state_dict())
     lfattn.patch(longer, max_length=150)
-    if "input_ids" in inputs:
-        assert Target(copy.deepcopy(longer)).encoder(**tokens(150))[0].isfinite().all()
+    assert Target(copy.deepcopy(longer)).encoder(**tokens(150))[0].isfinite().all()
     if not any(windows):
         assert distance(outcome(patched(), inputs, real), expected) < 1e-4
-    if not any(windows) and "input_ids" in inputs:
         check_short_documents(stock, longer)
     with tempfile.TemporaryDirectory() as folder:
         longer.save_pretrained(folder)
-        again = lfattn.from_pretrained(folder, attn_implementation="eager")
+        named = None if hasattr(transformers, type(stock).__name__) else type(stock)
+        again = lfattn.from_pretrained(folder, model_class=named, attn_implementation="eager")
         assert lfattn.describe(again) == lfattn.describe(longer)
         assert distance(outcome(again, inputs, real)[:1], outcome(longer, inputs, real)[:1]) < 1e-5
     check_weights_kept(longer, before)
@@ -206,8 +176,7 @@ def examine(model_type):
         projections = False
     check_weights_kept(stock, before)
     shards = objection(Target(model)) is None  # test_sharded_models.py runs those that do
-    features = ["yes" if x else "no" for x in (whole, projections, unpads, shards)]
-    return [model_type, "yes", *features, "" if whole else GRAPH_BREAK]
+    return ["yes" if x else "no" for x in (whole, projections, unpads, shards)]
 
 
 def check_weights(model, inputs, real, expected):
@@ -227,7 +196,7 @@ def check_unpadded(stock, padded, inputs):
     try:
         model = lfattn.patch(copy.deepcopy(stock), window=4, max_length=1, unpad=True)
     except lfattn.UnsupportedModelError as error:
-        assert "unpad=True can't be honoured" in str(error)
+        assert "unpad=True can't be honoured" in str(error) or not Target(stock).family.vouches
         return False
     real, sizes = inputs["attention_mask"].bool(), []
     real[1, :3] = real[0, 5:8] = False  # padding on both sides of a document, and within one
@@ -252,8 +221,8 @@ def check_weights_kept(model, before):
     for name, old in before.items():
         new = after[name]
         if new.shape != old.shape:
-            assert "position" in name
-            new = new[: len(old)]
+            assert "position" in name or name.endswith("token_type_ids")
+            new = new[tuple(map(slice, old.shape))]
         assert torch.equal(new, old), name
 
 
@@ -289,11 +258,7 @@ def check_subclass(stock, inputs, real, expected):
     encoder.__class__ = Subclass
     lfattn.patch(model, window=4, max_length=1)
     assert distance(outcome(model, inputs, real), expected) < 1e-5
-    assert (
-        torch.equal(seen[-1], inputs["attention_mask"])
-        if "attention_mask" in inputs
-        else seen == [None]
-    )
+    assert torch.equal(seen[-1], inputs["attention_mask"])
 
 
 @torch.no_grad()
@@ -353,26 +318,3 @@ def check_short_documents(stock, bare):
                 input_ids=torch.cat([long, short], 1), seq_idx=(torch.arange(150) >= 90)[None]
             )
             assert distance([packed[0][:, 90:]], [alone]) < 1e-4
-
-
-HEADER = ["type", "served", "fullgraph", "global projections", "unpad", "shard_sequence", "why not"]
-PAGE = ROOT / "docs" / "models.md"
-
-
-def documented():
-    """The rows of the docs' table, by type."""
-    rows = ([x.strip() for x in line.split("|")[1:-1]] for line in PAGE.read_text().splitlines())
-    return {row[0]: row for row in rows if row}
-
-
-def main():
-    rows = []
-    for model_type in TYPES:
-        print(model_type, file=sys.stderr)
-        rows.append(examine(model_type))
-    introduction = PAGE.read_text().partition("| type ")[0]
-    PAGE.write_text(f"{introduction}{format_table([HEADER, *rows])}\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -14,12 +14,11 @@ import lfattn
 from compile_tests.models import sweep
 from compile_tests.support.models import ends, saved, tiny, tokens
 from examples.question_answering import scores
-from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
-SERVED = [x for x in sweep.TYPES if x in sweep.TEXT_TYPES and x not in REFUSED]
+SERVED = sweep.TEXT_TYPES
 
 
 def twice(length, period, overlap, question):

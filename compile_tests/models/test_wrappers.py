@@ -139,7 +139,7 @@ def test_a_patch_that_fails_half_way_changes_nothing(was_patched, owner, name, e
 
     before = state()
     with (
-        mock.patch("lfattn.hf.patching.probe.verify"),  # so that the fault meets the real model
+        mock.patch("lfattn.hf.patching.probe.verify_options"),  # so the fault meets the real model
         mock.patch.object(owner, name, side_effect=error),
         pytest.raises(error),
     ):

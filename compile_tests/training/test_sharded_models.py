@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import lfattn
-from compile_tests.models import sweep
+from compile_tests.models import census
 from compile_tests.support.models import saved, tiny, tokens, words
 from compile_tests.support.ranks import on_ranks
 from examples import sequence_parallel
@@ -64,8 +64,8 @@ def test_every_type_is_right_or_refused():
 
 
 def every_type():
-    mesh, rows, column = line(), sweep.documented(), sweep.HEADER.index("shard_sequence")
-    served = [(x, None) for x in sweep.TYPES if rows[x][column] == "yes"]
+    mesh, rows, column = line(), census.documented(), census.TEXT.index("shard_sequence")
+    served = [(x, None) for x in census.TYPES if rows.get(x, [])[column:] == ["yes"]]
     assert len(served) > 25
     encoders = [(x, transformers.AutoModelForTextEncoding) for x in ("t5", "mt5", "umt5")]
     for model_type, auto in served + encoders:

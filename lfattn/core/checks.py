@@ -64,6 +64,14 @@ def check_backward(call: Call, upstream: Upstream) -> None:
                 )
 
 
+def refuse_nested(name: str, x: Tensor) -> None:
+    if x.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor. Pad its sequences and pass a mask, or lay them end to end "
+            "as a batch of one and number them with lfattn.sliding_window's segment_ids=."
+        )
+
+
 def check_heads_tensor(name: str, x: Tensor) -> None:
     if x.dim() != 4:
         raise ValueError(

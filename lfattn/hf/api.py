@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.pattern import Dilation, Window
+from lfattn.hf import torch_encoder
 from lfattn.hf.patching import (
     adapter_patches,
     advice,
@@ -43,6 +44,7 @@ def patch(
     balance: bool | None = None,
     unpad: bool = False,
     tokenizer: object = None,
+    example: Mapping[str, object] | None = None,
 ) -> Model:
     """Give a Hugging Face encoder Longformer attention, in place. Patching again replaces this.
 
@@ -50,7 +52,8 @@ def patch(
     trained length gets the stock outputs, and a longer one a window and the `"question"` rule.
 
     Args:
-        model: a `PreTrainedModel`, or a module that holds one.
+        model: a `PreTrainedModel`, torch's own `nn.TransformerEncoder` or its layer, or a module
+            that holds one.
         window: as in `sliding_window`. By default 512, or less for a shorter trained length.
             A model trained with windows keeps them, and this then goes to its full layers.
         dilation: as in `sliding_window`.
@@ -59,6 +62,7 @@ def patch(
         global_tokens: which tokens are global when a call brings no `global_attention_mask`:
             each document's `"ends"` (the default), its `"first"`, `"none"`, those with the given
             ids, or the `"question"`: all before a pair's second text, and a single text's ends.
+            For speech, images and series the default is their `"class"` and register tokens.
         global_projections: add separate query, key and value weights for the global tokens' rows,
             starting as copies.
         max_length: the position table grows to this by copying; 4096 by default. `"any"` sets no
@@ -72,6 +76,8 @@ def patch(
         unpad: run the layers on the batch's documents without their padding. The outputs at real
             tokens are the same.
         tokenizer: its `model_max_length` is raised to the model's.
+        example: the keyword inputs of one short call, for the trial run of a model whose input
+            lfattn can't make up.
 
     Returns:
         `model`.
@@ -93,12 +99,20 @@ def patch(
         "unpad": unpad,
     }
     given = {name: x for name, x in options.items() if x is not None}
+    if stack := torch_encoder.layers_in(model):
+        others = {"tokenizer": tokenizer, "example": example, "unpad": unpad or None}
+        torch_encoder.patch(stack, {k: x for k, x in (given | others).items() if x is not None})
+        return model
+    if not isinstance(example, Mapping | None):
+        raise TypeError("example must map the names of the model's inputs to tensors.")
+    inputs = None if example is None else dict(example)
     passed = [] if tokenizer is None else [tokenizers.checked(tokenizer)]
     found, plans = targets(model), []
     all_tokenizers = [*tokenizers.held_by(model), *passed]
     for target, heads in found:
-        plans.append(Plan(target, defaults.settings(target, given, all_tokenizers), heads))
-        probe.verify(target, plans[-1].settings)
+        settings = defaults.settings(target, given, all_tokenizers, probe.verify(target, inputs))
+        plans.append(Plan(target, settings, heads))
+        probe.verify_options(target, plans[-1].settings, inputs)
     messages = [x for plan in plans for x in advice.about(plan)]
     messages += [x for plan in plans for x in advice.about_padding(plan, model, all_tokenizers)]
     messages += [x for plan in plans for x in advice.about_questions(plan) if balance is None]
@@ -113,6 +127,9 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Restore stock attention and the length limits, dropping the weights that `patch` added."""
+    if stack := torch_encoder.layers_in(model):
+        torch_encoder.unpatch(stack)
+        return model
     found = targets(model)
     patched = [x for x in found if x[0].state is not None or hasattr(x[0].model.config, entry.KEY)]
     with _changing(model, patched):

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from lfattn.core.table import format_table
+from lfattn.hf import torch_encoder
 from lfattn.hf.patching.search import targets
+from lfattn.hf.runtime.multihead import SETTINGS
 from lfattn.hf.runtime.projections import has_global
-from lfattn.hf.runtime.settings import ANY, GlobalTokens
-from lfattn.hf.runtime.state import SHARDING
+from lfattn.hf.runtime.settings import ANY, LAYER_OPTIONS, GlobalTokens
+from lfattn.hf.runtime.state import SHARDING, Layer, layers_of
 
 
 class LayerDescription(NamedTuple):
@@ -36,6 +38,7 @@ class Description:
     is_sharded: bool = False  # by `shard_sequence`
     overlap: int = 0
     balance: bool = False
+    reads_text: bool = True  # if not, it takes the sizes of input that the stock model takes
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -53,6 +56,7 @@ class Description:
                 ]
             )
         limit = "any length" if self.max_length is None else f"up to {self.max_length} tokens"
+        limit = limit if self.reads_text else "input sizes as in stock"
         lines = [f"{self.model_type}, {state}, {limit}"]
         if self.trained_length is not None:
             lines[0] += f", trained length {self.trained_length}"
@@ -72,23 +76,18 @@ class Description:
 
 def describe(model: nn.Module) -> Description:
     """The attention of each encoder layer. Prints as a table."""
+    if stack := torch_encoder.layers_in(model):
+        return _describe_torch([layer.self_attn for layer in stack])
     (target, _), *others = targets(model)
     if others:
         raise ValueError(f"model holds {1 + len(others)} models. Describe each on its own.")
     layers = [LayerDescription(window) for window in target.own_windows()]
     if target.state is None:
-        return Description(target.type, False, target.tables.limit, tuple(layers))
+        limit, text = target.tables.limit, target.family.text
+        return Description(target.type, False, limit, tuple(layers), reads_text=text)
     settings = target.settings()
     for at, ((module, _), layer) in enumerate(zip(target.runs(), target.layers(), strict=True)):
-        if layer is not None and (pattern := layer.pattern) is not None:
-            rule = settings.rule if layer.has_globals else "none"
-            layers[at] = LayerDescription(
-                (pattern.left, pattern.right),
-                pattern.dilation,
-                pattern.block,
-                rule,
-                has_global(module),
-            )
+        layers[at] = _describe_layer(layer, settings.rule, has_global(module)) or layers[at]
     limit = target.tables.limit
     if limit and settings.table_length:
         limit = None if settings.asked_length == ANY else settings.max_length
@@ -104,4 +103,24 @@ def describe(model: nn.Module) -> Description:
         is_sharded=SHARDING in vars(target.encoder),
         overlap=settings.overlap,
         balance=settings.balance,
+        reads_text=target.family.text,
     )
+
+
+def _describe_layer(
+    layer: Layer | None, rule: GlobalTokens, projections: bool = False
+) -> LayerDescription | None:
+    if layer is None or (pattern := layer.pattern) is None:
+        return None
+    window, rule = (pattern.left, pattern.right), rule if layer.has_globals else "none"
+    return LayerDescription(window, pattern.dilation, pattern.block, rule, projections)
+
+
+def _describe_torch(attention: Sequence[nn.Module]) -> Description:
+    layers, options = [], {}
+    for module in attention:
+        if (settings := vars(module).get(SETTINGS)) is not None:
+            options = {x: getattr(settings, x) for x in (*LAYER_OPTIONS, "layers", "global_tokens")}
+        found = _describe_layer(layers_of(module).get(0), options.get("global_tokens", "none"))
+        layers.append(found or LayerDescription(None))
+    return Description("TransformerEncoder", bool(options), None, tuple(layers), options)

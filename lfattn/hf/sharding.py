@@ -123,10 +123,12 @@ def objection(target: Target) -> str | None:
     config, forwards = target.config, subclass.forwards_of(target.encoder)
     forward = subclass.signature_of(forwards[0].forward)
     layers = (part for layer in target.layer_modules() for part in layer.modules())
-    if target.row is None or forward.is_foreign or len(forwards) > 1:
+    if forward.is_foreign or len(forwards) > 1:
         return "its code is not transformers' own, and may mix tokens outside attention"
-    if not target.family.text or target.family.within:
+    if not target.family.text or target.family.within or target.family.appends:
         return "it is not a plain text encoder"
+    if not target.family.vouches:
+        return "lfattn has no row for it, and it may mix tokens outside attention"
     if sides(target.model)[1] is not None:
         return "its decoder attends to every token. Shard the encoder's class alone"
     if target.settings().unpad:

@@ -8,7 +8,13 @@ from torch import Tensor
 from lfattn.backends import selection
 from lfattn.core import dispatch
 from lfattn.core.band import MODES, Band, Mode, Product, runs_of
-from lfattn.core.checks import MAX_LENGTH, check_device, check_dtype, check_heads_tensor
+from lfattn.core.checks import (
+    MAX_LENGTH,
+    check_device,
+    check_dtype,
+    check_heads_tensor,
+    refuse_nested,
+)
 from lfattn.core.pattern import Dilation, Pattern, Window
 from lfattn.ops.batching import EXAMPLES, Samples, VmapInfo
 
@@ -29,6 +35,9 @@ def diagonal_mm(
             `"transposed"` gives `band.T @ b`.
         dilation: the step between diagonals, for all heads or for each.
     """
+    for name, x in (("a", a), ("b", b)):
+        if isinstance(x, Tensor):
+            refuse_nested(name, x)
     pattern = Pattern.parse(window, dilation)
     out: Tensor = op(a, b, pattern.left, pattern.right, mode, pattern.dilation)
     return out

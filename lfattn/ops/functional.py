@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lfattn.core.call import QKV, Call, ContentBias, Masks
+from lfattn.core.checks import refuse_nested
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Dilation, Pattern, Window
 from lfattn.ops.op import forward_op
@@ -152,6 +153,7 @@ def _check_tensors(qkv: QKV, masks: Masks, global_qkv: QKV | None, bias: Tensor 
     for name, x in zip(QKV._fields, qkv, strict=True):
         if not isinstance(x, Tensor):
             _refuse_as_tensor(name, x)
+        refuse_nested(name, x)
     for name, given in zip(_OPTIONAL, (bias, *masks, *(global_qkv or ())), strict=False):
         if given is not None and not isinstance(given, Tensor):
             _refuse_as_tensor(name, given)

@@ -52,8 +52,9 @@ def _disentangled(
 ) -> tuple[Tensor, Weights]:
     """DeBERTa adds each query's and each key's product with the embedding of their offset."""
     scale = (qkv[0].shape[3] * (1 + terms)) ** -0.5
+    mask = inputs.get("attention_mask")
     if span == 0 or terms == 0:
-        return merged_attention(module, *qkv, scaling=scale)
+        return merged_attention(module, *qkv, scaling=scale, mask=mask)
     embeddings = module.pos_dropout(inputs["rel_embeddings"])[None, : 2 * span]
     sides = []
     for kind, x, name in zip(("c2p", "p2c"), qkv, linears, strict=False):
@@ -70,4 +71,4 @@ def _disentangled(
 
         bucket = make_log_bucket_position(bucket, count, module.max_relative_positions)
     bias = ContentBias(sides[0], sides[1], (bucket.long() + span).clamp(0, 2 * span - 1))
-    return merged_attention(module, *qkv, scaling=scale, position_bias=bias)
+    return merged_attention(module, *qkv, scaling=scale, position_bias=bias, mask=mask)

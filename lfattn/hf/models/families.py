@@ -10,9 +10,26 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import create_bidirectional_mask
 
-from lfattn.hf.models import albert, big_bird, deberta, longformer, position_tables, relative_bias
+from lfattn.hf.models import (
+    albert,
+    big_bird,
+    deberta,
+    layoutlmv3,
+    longformer,
+    position_tables,
+    relative_bias,
+    speech,
+)
 from lfattn.hf.models import own_attention as own
-from lfattn.hf.runtime.family import FAMILIES, Family, Reach, Table
+from lfattn.hf.runtime.family import (
+    FAMILIES,
+    NOT_TEXT,
+    TEXT,
+    Family,
+    Reach,
+    Table,
+    configured_window,
+)
 from lfattn.hf.runtime.pickling import ROLES
 from lfattn.hf.runtime.subclass import Around, Inputs
 
@@ -25,6 +42,11 @@ def _either_side(name: str, module: nn.Module) -> Reach | None:
 def _flash_window(module: nn.Module) -> Reach | None:
     reach = _either_side("sliding_window", module)
     return reach and (reach[0] - 1, reach[1] - 1)
+
+
+def _gemma3_window(module: nn.Module) -> Reach | None:
+    is_its_own = getattr(module.config, "use_bidirectional_attention", False)
+    return _flash_window(module) if is_its_own else configured_window(module)
 
 
 def _t5gemma2_window(module: nn.Module) -> Reach | None:
@@ -46,10 +68,6 @@ def _pad_by_length(module: PreTrainedModel, inputs: Inputs) -> None:
         inputs["attention_mask"] = (
             torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
         )
-
-
-def _ignore_mask(module: PreTrainedModel, inputs: Inputs) -> None:
-    inputs["attention_mask"] = None  # as the stock encoder does
 
 
 def _patch_count(config: PreTrainedConfig) -> int:
@@ -103,6 +121,26 @@ _LONGFORMER = Family(
     banded=True,
     read_masks=longformer.read_masks,
 )
+_POOLS_LAST = TEXT._replace(reads_padding=True, needs_padding="it pools its last position")
+_SPEECH = NOT_TEXT._replace(vouches=True, within="encoder")
+_CONFORMER = _SPEECH._replace(
+    attention=("Wav2Vec2ConformerSelfAttention", "Wav2Vec2BertSelfAttention"),
+    forward=speech.conformer,
+    needs_band=lambda x: x.position_embeddings_type == "relative",
+)
+_PARAKEET = _SPEECH._replace(
+    within=None,
+    attention=("ParakeetEncoderAttention",),
+    forward=speech.parakeet,
+    averages_padding=True,
+    run=speech.run_parakeet,
+    methods={
+        "ParakeetEncoderSubsamplingConv2D.forward": speech.parakeet_subsampling,
+        "ParakeetEncoderBlock.forward": speech.parakeet_block,
+    },
+    needs_band=lambda _: True,
+    trained_length=lambda _: 512,  # 41 s
+)
 
 FAMILIES |= {
     **_each("esmc eurobert gte jina_embeddings_v3 nomic_bert", Family()),
@@ -117,6 +155,7 @@ FAMILIES |= {
     **_each("seamless_m4t seamless_m4t_v2", Family(within="text_encoder", table=_GENERATED)),
     **_each("modernbert ultrabert openai_privacy_filter", Family(own_window=_flash_window)),
     **_each("modernvbert ultravbert", Family(within="text_model", own_window=_flash_window)),
+    **_each("siglip_text_model siglip2_text_model", _POOLS_LAST),
     "albert": Family(
         schedule=albert.schedule,
         methods={"AlbertTransformer.forward": albert.run_layers},
@@ -127,6 +166,8 @@ FAMILIES |= {
         methods={"CLIPTextEmbeddings.forward": position_tables.clip},
         needs_whole="it pools its last token",
     ),
+    "embedding_gemma2": TEXT._replace(within="language_model"),
+    "gemma3_text": TEXT._replace(own_window=_gemma3_window),
     "m2m_100": Family(table=_GENERATED),
     "neomme": Family(
         own_window=_flash_window, by_token={"initial_hidden_states": 1, "value_embeds": 1}
@@ -145,10 +186,9 @@ FAMILIES |= {
         capped=True,
     ),
     "vit": Family(text=False, trained_length=_patch_count),
+    "vjepa2": NOT_TEXT._replace(within="encoder"),
     "wav2vec2": Family(within="encoder", text=False),
-    "whisper": Family(
-        text=False, read_masks=_ignore_mask, trained_length=lambda x: x.max_source_positions
-    ),
+    "whisper": Family(text=False, capped=True, trained_length=lambda x: x.max_source_positions),
     "xmod": Family(splits=_SPLITS, needs_padding="it picks an adapter for each row of the batch"),
     # Those with an attention class of their own.
     **_each(
@@ -168,6 +208,10 @@ FAMILIES |= {
         table=_GENERATED, capped=False, needs_padding="its layers take the batch second"
     ),
     "ibert": _own("IBertSelfAttention", forward=own.ibert),
+    "layoutlmv3": _own("LayoutLMv3SelfAttention", forward=layoutlmv3.attention)._replace(
+        methods={"LayoutLMv3Encoder.forward": layoutlmv3.run_layers},
+        appends="an image's patches may follow its text",
+    ),
     "led": _LONGFORMER._replace(
         run=longformer.run_led, length="max_encoder_position_embeddings", table=_LEARNED
     ),
@@ -196,6 +240,16 @@ FAMILIES |= {
         needs_padding="its layers take the tokens last"
     ),
     "tapas": _own("TapasSelfAttention")._replace(relative=True, capped=False),  # counts by cell
+    # Speech encoders with a position bias.
+    **_each("parakeet_ctc parakeet_encoder", _PARAKEET),
+    **_each("wav2vec2-bert wav2vec2-conformer", _CONFORMER),
+    "sew-d": _SPEECH._replace(
+        attention=("DisentangledSelfAttention",),
+        forward=deberta.second_version,
+        methods={"get_attention_mask": speech.key_mask, "get_rel_pos": deberta.nothing},
+        reads_padding=False,
+    ),
+    "wavlm": _SPEECH._replace(attention=("WavLMAttention",), forward=speech.wavlm),
 }
 
 # Before these releases of transformers, they too had attention classes of their own.
@@ -219,7 +273,6 @@ REFUSED = {
     "convbert": "half of its heads are convolutions, computed inside its attention module",
     "fnet": "it has no attention",
     "funnel": "it pools its queries, so they and the keys differ in length",
-    "layoutlmv3": "its bias depends on the 2-D distance of every pair of tokens",
     "luke": "it uses other queries for each pairing of words and entities",
     "mra": "it approximates attention with blocks chosen from the data",
     "nllb-moe": "its expert router reads the attention mask over pairs of tokens",

@@ -56,7 +56,7 @@ def default_globals(head: PreTrainedModel, inputs: Inputs) -> None:
         inputs["global_attention_mask"] = position < end if question else position > end + 1
 
 
-def run_longformer(model: LongformerModel, inputs: Inputs) -> object:
+def run_longformer(model: LongformerModel, inputs: Inputs, _: Stock) -> object:
     from transformers.models.longformer.modeling_longformer import (
         LongformerBaseModelOutputWithPooling,
     )
@@ -69,7 +69,7 @@ def run_longformer(model: LongformerModel, inputs: Inputs) -> object:
     return run.output(LongformerBaseModelOutputWithPooling, pooler_output=pooled)
 
 
-def run_led(model: LEDEncoder, inputs: Inputs) -> object:
+def run_led(model: LEDEncoder, inputs: Inputs, _: Stock) -> object:
     from transformers.models.led.modeling_led import LEDEncoderBaseModelOutput
 
     hidden = inputs.get("inputs_embeds")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lfattn.core.call import QKV, ContentBias
+from lfattn.core.call import QKV
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import Weights, attend, head_count, split_heads
+from lfattn.hf.runtime.attention import Bias, Weights, attend, head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
 
@@ -27,18 +27,20 @@ def merged_attention(
     module: nn.Module,
     *qkv: Tensor,
     scaling: float | None = None,
-    position_bias: Tensor | ContentBias | None = None,
+    position_bias: Bias = None,
+    mask: Tensor | None = None,
     global_qkv: QKV | Linears | None = None,
 ) -> tuple[Tensor, Weights]:
     """(B, N, H * D), with the module's own dropout."""
     dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
-    share: Any = dropout.p if isinstance(dropout, nn.Module) else dropout
+    share: Any = getattr(dropout, "p", getattr(dropout, "drop_prob", dropout))
     query, key, value = qkv
     out, weights = attend(
         module,
         query,
         key,
         value,
+        mask,
         scaling=scaling,
         dropout=share if module.training else 0.0,
         position_bias=position_bias,
@@ -48,7 +50,7 @@ def merged_attention(
 
 
 def self_attention(
-    module: nn.Module, hidden: Tensor, scaling: float | None = None, bias: Tensor | None = None
+    module: nn.Module, hidden: Tensor, scaling: float | None = None, bias: Bias = None
 ) -> tuple[Tensor, Weights]:
     has_global = projections.has_global(module)
     global_qkv = projections.for_global_rows(module, hidden) if has_global else None

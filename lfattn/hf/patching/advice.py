@@ -71,7 +71,7 @@ def _about_trained_length(plan: Plan) -> Iterator[str]:
         "Unless the model has been fine-tuned at that length, pass the longest input that it was "
         "trained on. After a patch, max_seq_length is no longer that."
     )
-    if trained and trained > (stock := defaults.trained_length(target)):
+    if trained and target.family.text and trained > (stock := defaults.trained_length(target)):
         yield f"trained_length={trained} is beyond the stock model's {stock} positions. {fix}"
     elif trained and before and was_shorter and trained == before.max_length:
         yield f"trained_length={trained} was this model's max_length until now. {fix}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lfattn.core.pattern import as_integer
 from lfattn.hf.patching import layers
+from lfattn.hf.patching.probe import Findings
 from lfattn.hf.patching.target import Target
 from lfattn.hf.patching.tokenizers import LENGTH, Tokenizer
 from lfattn.hf.runtime.settings import ANY, PATTERN_OPTIONS, Settings, usual_overlap
@@ -16,7 +17,9 @@ _NARROW_WINDOW = 128
 _USUAL_TRAINED_LENGTH = 512  # for a model that doesn't say, as T5 may not
 
 
-def settings(target: Target, given: Inputs, tokenizers: Sequence[Tokenizer]) -> Settings:
+def settings(
+    target: Target, given: Inputs, tokenizers: Sequence[Tokenizer], trial: Findings
+) -> Settings:
     windows, earlier = target.own_windows(), target.state and target.state.settings
     trained = given.get("trained_length")
     trained = None if trained is None else as_integer("trained_length", trained)
@@ -28,15 +31,27 @@ def settings(target: Target, given: Inputs, tokenizers: Sequence[Tokenizer]) -> 
         "stock_length": target.stock_length,
         "overlap": usual_overlap(trained),
         "is_sinusoid": target.tables.is_sinusoid,
+        "class_tokens": trial.class_tokens,
+        "splits": trial.splits,
     }
+    rule = target.family.rule
+    found["global_tokens"] = "none" if rule == "class" and not any(trial.class_tokens) else rule
+    stock = trial.trained_length or trained_length(target)
     if earlier:
         found["tokenizer_length"] = earlier.tokenizer_length
         found["is_sinusoid"] &= earlier.is_sinusoid or earlier.table_length is None
     elif tokenizers:
         found["tokenizer_length"] = int(tokenizers[0].model_max_length)
     if not any(windows) and given.keys().isdisjoint(PATTERN_OPTIONS):
-        found |= {"global_tokens": "question", "full_length": trained or trained_length(target)}
+        found["full_length"] = trained or stock
+        found["global_tokens"] = "question" if rule == "ends" else found["global_tokens"]
     asked = Settings(**found | given)
+    is_fixed = not target.family.text and (trial.is_only_length or target.family.capped)
+    if is_fixed and (asked.max_length or 0) > stock:
+        raise target.refusal(
+            f"it reads inputs of one size, which make {stock} tokens. Leave max_length out, and "
+            "cut a longer input into pieces"
+        )
     if not (asked.overlap and target.tables.is_absolute):  # other positions never start again
         return dataclasses.replace(asked, overlap=0)
     return without_overlap(asked, _against_overlap(target, asked))
@@ -56,6 +71,8 @@ def without_overlap(settings: Settings, reason: str | None) -> Settings:
 def _against_overlap(target: Target, settings: Settings) -> str | None:
     if target.signature.is_foreign:
         return "its forward is not transformers' own, and may change the mask or the tokens"
+    if target.family.appends:
+        return target.family.appends
     planned = layers.planned(settings, target.own_windows(), target.heads)
     for band in (x.pattern for x in planned if x.pattern and target.family.banded):
         if max(band.dilation) > 1 or 2 * min(band.left, band.right) < settings.overlap:

@@ -29,6 +29,7 @@ def of_encoder(target: Target) -> Entry:
     entry["layers"] = {str(number): dict(options) for number, options in settings.layers.items()}
     if not isinstance(settings.global_tokens, str):
         entry["global_tokens"] = list(settings.global_tokens)
+    entry["class_tokens"] = list(settings.class_tokens)
     return entry | {"max_length": settings.asked_length, "depth": len(target.runs())}
 
 

@@ -11,6 +11,7 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import entry, layers, offload
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import config_view, forward, projections, subclass, table_rows, unpadding
+from lfattn.hf.runtime.input_checks import NO_GLOBALS
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
 
@@ -94,6 +95,7 @@ class Plan:
             table=tables.own,
             slices_types=any(name == "token_type_ids" for _, name in tables.buffers),
             may_pool=self.may_pool,
+            text=family.text,
         )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:
@@ -111,6 +113,8 @@ class Plan:
         target = self.target
         if not target.family.text or target.family.causal or target.model.config.is_encoder_decoder:
             return False
+        if target.is_two_way_decoder:  # which is often padded on the left, to pool its last token
+            return False
         names = [type(head).__name__ for head in (target.model, *self.heads)]
         return not all(any(task in name for task in _TOKEN_HEADS) for name in names)
 
@@ -118,6 +122,8 @@ class Plan:
         names, state = projections.names_in(module), self.target.state
         if not self.settings.global_projections:
             return {}
+        if not self.target.family.text:
+            raise self.target.refusal("global_projections=True is for text models")
         if not names:
             raise self.target.refusal("global_projections=True needs separate linear projections")
         if projections.has_global(module) and not (state and state.added_projections):
@@ -130,7 +136,7 @@ class Plan:
 
     def _unpadded_layers(self) -> list[nn.Module]:
         target, modules = self.target, self.target.layer_modules()
-        reason = target.family.needs_padding
+        reason = target.family.needs_padding or target.family.appends
         if not target.family.text:
             reason = "it takes no padded text"
         elif target.signature.is_foreign:
@@ -157,6 +163,11 @@ class Plan:
                 "its position table is adapted or quantised, so it can't be lengthened. Patch the "
                 "model before that"
             )
+        if self.settings.table_length and target.family.appends:
+            raise target.refusal(
+                "it needs a position table as long as its input. Give max_length a number, and "
+                "patch it before adapting or quantising that table"
+            )
         if trained is None:
             return
         if tables.limit and trained > (self.reach or 0):
@@ -178,6 +189,10 @@ class Plan:
                 "of its own. Or pass global_attention_mask= with each call."
             )
         family = self.target.family
+        if rule != "none" and family.needs_band(self.target.config):
+            raise self.target.refusal(f"{NO_GLOBALS}. Leave global_tokens out")
+        if family.rule == "class" and rule not in ("class", "ends", "first", "none"):
+            raise ValueError(f"global_tokens={rule!r} is for text. Use 'class', 'first' or 'none'.")
         is_bare = self.settings.full_length and isinstance(self.settings.window, int)
         if self.settings.balance and not (is_bare and family.text and not family.causal):
             raise ValueError(

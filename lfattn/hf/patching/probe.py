@@ -1,57 +1,173 @@
-"""Checks a patch that no row vouches for, on a copy of the model that shares its weights."""
+"""Tries a patch that no row vouches for, on a copy of the model that shares its weights."""
 
 import contextlib
 import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from lfattn.core.nested import tensors_in
-from lfattn.hf.patching import offload
+from lfattn.core.errors import UnsupportedModelError
+from lfattn.core.nested import each, tensors_in
+from lfattn.hf.patching import examples, offload
 from lfattn.hf.patching.plan import Plan, strip
 from lfattn.hf.patching.target import Target
+from lfattn.hf.runtime.input_checks import OtherAttentionError
 from lfattn.hf.runtime.projections import SUFFIX, has_global
 from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.runtime.transformers_private import set_implementation
+from lfattn.ops.op import forward_op
 
-_LENGTH = 24
 _KNOWN = ("transformers.", "torch.")
-_UNPADDED = "with unpad=True, a patched copy"
+_COPY, _UNPADDED = "a patched copy", "with unpad=True, a patched copy"
+_WIDE, _NARROW = 2**30, 4
+_Outcome = tuple[examples.Example, Tensor]
 
 
-def verify(target: Target, settings: Settings) -> None:
+class Findings(NamedTuple):
+    class_tokens: tuple[int, int] = (0, 0)
+    trained_length: int | None = None
+    is_only_length: bool = False
+    splits: bool = False
+
+
+def verify(target: Target, example: Inputs | None) -> Findings:
     """Under a window wider than the input, the model must give what it gave before."""
-    vouched = target.row is not None and not target.has_foreign_attention
-    if not vouched or (target.signature.is_foreign and _takes_ids(target)):
-        _verify(target, False, "a patched copy")
+    target.check_unwrapped()
+    if not target.is_vouched_for and not target.family.text:
+        return _verify_sequence(target, example)
+    if not target.is_vouched_for or (target.family.text and target.signature.is_foreign):
+        _verify_text(target, example, False, _COPY)
+    splits = not (target.family.vouches or target.signature.is_foreign) and _splits(target)
+    return Findings((1, 0) if target.family.rule == "ends" else (0, 0), splits=splits)
+
+
+def verify_options(target: Target, settings: Settings, example: Inputs | None) -> None:
     if settings.global_projections and not has_global(target.attention[0]):
-        _verify(target, True, "with global_projections=True, a patched copy")
+        _verify_text(target, example, True, f"with global_projections=True, {_COPY}")
     layers = target.layer_modules() if settings.unpad else []
     parts = (type(part) for layer in layers for part in layer.modules())
-    if layers and not (vouched and all(x.__module__.startswith(_KNOWN) for x in parts)):
-        _verify_unpadded(target, settings)
+    is_known = target.is_vouched_for and all(x.__module__.startswith(_KNOWN) for x in parts)
+    if layers and not is_known:
+        _verify_unpadded(target, settings, example)
 
 
-@torch.no_grad()
-def _verify_unpadded(target: Target, settings: Settings) -> None:
+def _verify_unpadded(target: Target, settings: Settings, example: Inputs | None) -> None:
     """A layer may mix tokens outside attention, or take arguments that go by token."""
-    twin, runs = _twin(target.model), []
+    twin, runs = _twin(target), []
+    inputs = each(torch.clone, _stock_run(target, twin, example)[0].inputs)
     with _refusing(target, _UNPADDED):
-        inputs = _inputs(target)
-        inputs["attention_mask"][1, :2] = 0
+        inputs["attention_mask"][-1, :2] = 0
         for unpad in (False, True):
             Plan(Target(twin), dataclasses.replace(settings, unpad=unpad)).apply()
             runs.append(_run(twin, inputs))
     _compare(target, runs[1], runs[0], _UNPADDED)
 
 
+def _verify_text(target: Target, example: Inputs | None, projections: bool, subject: str) -> None:
+    twin, keeps_own = _twin(target), any(target.own_windows())
+    window = None if keeps_own and target.family.vouches else _WIDE
+    wide = Settings(window, stock_length=target.stock_length, every_layer=projections)
+    if keeps_own and not target.family.vouches:
+        subject = f"with its sliding_window, {subject}"
+        _narrow_windows(Target(twin))
+    try:
+        (inputs, *_), expected = _stock_run(target, twin, example)
+    except UnsupportedModelError:
+        if target.is_vouched_for and not projections and example is None:
+            return  # a `forward` of the user's own may need inputs that we can't make up
+        raise
+    with _refusing(target, subject):
+        if projections:
+            Plan(Target(twin), wide).apply()
+            inputs = inputs | {"global_attention_mask": inputs["input_ids"] % 2}
+            expected = _run(twin, inputs)
+        Plan(Target(twin), dataclasses.replace(wide, global_projections=projections)).apply()
+        found = _run(twin, inputs)
+        _spoil(Target(twin), wide, projections)
+        altered = _run(twin, inputs)
+    _compare(target, found, expected, subject)
+    if torch.equal(altered, found):
+        raise target.refusal(f"{subject} does not use what was patched")
+
+
+def _splits(target: Target) -> bool:
+    """Whether stock keeps documents apart where `position_ids` start again."""
+    ids = next(examples.candidates(target)).inputs["input_ids"][:, :8]
+    ids[1, :4] = ids[0, :4]
+    places = torch.arange(8, device=ids.device).expand(2, 8) % 4 + target.tables.first
+    with contextlib.suppress(Exception):  # as for a model that takes none
+        out = _run(_twin(target), {"input_ids": ids, "position_ids": places})
+        return torch.allclose(out[0, :4], out[1, :4])
+    return False
+
+
+def _verify_sequence(target: Target, given: Inputs | None) -> Findings:
+    """Of speech, images and the like. Its attention must run once a layer, along one sequence."""
+    twin = _twin(target)
+    example, expected = _stock_run(target, twin, given)
+    with _refusing(target, _COPY):
+        Plan(Target(twin), Settings(_WIDE, global_tokens="none")).apply()
+        with _Witness() as whole:
+            found = _run(twin, example.inputs)
+        if len(set(whole.lengths)) > 1:
+            raise OtherAttentionError("its layers attend along sequences of different lengths")
+        if len(whole.lengths) != len(target.attention):
+            raise OtherAttentionError("it doesn't run each attention module exactly once")
+        with contextlib.suppress(StopIteration), _Witness(stops=True) as other:
+            _run(twin, examples.varied(example.inputs))
+    _compare(target, found, expected, _COPY)
+    # Class and register tokens are those that the input has no part in.
+    is_read = ~torch.isclose(whole.values, other.values).all((0, 1, 3))
+    leading, trailing = (int(x.int().argmax()) for x in (is_read, is_read.flip(0)))
+    length = whole.lengths[0] if example.is_trained_size else None
+    return Findings((leading, trailing), length, example.is_only_size)
+
+
+def _stock_run(target: Target, twin: PreTrainedModel, given: Inputs | None) -> _Outcome:
+    if given is not None:
+        with _refusing(target, "with example=, the stock model"):
+            return examples.Example(given), _run(twin, given)
+    failure = None
+    for example in examples.candidates(target):
+        try:
+            return example, _run(twin, example.inputs)
+        except Exception as error:
+            failure = error
+    fix = "Pass example= with the keyword inputs of one short call"
+    raise target.refusal(f"its input can't be made up for a trial run. {fix}") from failure
+
+
+class _Witness(TorchFunctionMode):
+    """Notes the length in each call of the op, and the first one's values."""
+
+    def __init__(self, stops: bool = False) -> None:
+        super().__init__()
+        self.stops, self.lengths, self.values = stops, list[int](), torch.empty(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is forward_op:
+            self.values = self.values if self.lengths else args[2]
+            self.lengths.append(args[0].shape[2])
+            if self.stops:
+                raise StopIteration
+            if args[0].shape[2] != args[1].shape[2]:
+                raise OtherAttentionError("some of its queries attend to another sequence")
+        return func(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def _refusing(target: Target, subject: str) -> Iterator[None]:
     try:
         yield
+    except OtherAttentionError as error:
+        raise target.refusal(error.args[0]) from None
     except Exception as error:
         reason = f"{subject} failed on a short input ({type(error).__name__}: {error})"
         raise target.refusal(reason) from error
@@ -63,32 +179,24 @@ def _compare(target: Target, found: Tensor, expected: Tensor, subject: str) -> N
         raise target.refusal(f"{subject} differs from the stock model by {error:.1g}")
 
 
-@torch.no_grad()
-def _verify(target: Target, projections: bool, subject: str) -> None:
-    twin = _twin(target.model)
-    window = None if target.family.own_window is not None else 2**30
-    wide = Settings(window, stock_length=target.stock_length)
-    with _refusing(target, subject):
-        strip(Target(twin))
-        inputs = _inputs(target)
-        if projections:
-            Plan(Target(twin), wide).apply()
-            inputs["global_attention_mask"] = inputs["input_ids"] % 2
-        expected = _run(twin, inputs)
-        Plan(Target(twin), dataclasses.replace(wide, global_projections=projections)).apply()
-        found = _run(twin, inputs)
-        _spoil(Target(twin), wide, projections)
-        altered = _run(twin, inputs)
-    _compare(target, found, expected, subject)
-    if torch.equal(altered, found):
-        raise target.refusal(f"{subject} does not use what was patched")
-
-
-def _twin(model: PreTrainedModel) -> PreTrainedModel:
+def _twin(target: Target) -> PreTrainedModel:
+    """With stock attention."""
+    model = target.model
     shared = {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, offload.hooks_in(model) | shared)
-    twin.eval()
+    config = strip(Target(twin.eval()))
+    if target.family.text and not target.is_vouched_for and not target.has_foreign_attention:
+        set_implementation(config, "eager")  # the others may drop a cap, or a window's last key
     return twin
+
+
+def _narrow_windows(twin: Target) -> None:
+    """So that a short input shows where they end."""
+    excess = min(min(x) for x in twin.own_windows() if x) - _NARROW
+    holders = [x for module in twin.attention for x in (module, module.config)] + [twin.config]
+    for settings in {id(vars(x)): vars(x) for x in holders}.values():
+        if settings.get("sliding_window"):
+            settings["sliding_window"] -= excess
 
 
 def _spoil(twin: Target, wide: Settings, projections: bool) -> None:
@@ -103,30 +211,15 @@ def _spoil(twin: Target, wide: Settings, projections: bool) -> None:
 
 
 @torch.no_grad()
-def _takes_ids(target: Target) -> bool:
-    """A `forward` of the user's own may need inputs that we can't make up."""
-    try:
-        return _run(_twin(target.model), _inputs(target)).is_floating_point()
-    except Exception:
-        return False
-
-
-def _inputs(target: Target) -> dict[str, Tensor]:
-    if not target.family.text or target.model.main_input_name != "input_ids":
-        raise TypeError("lfattn can only make up input for text models")
-    random = torch.Generator().manual_seed(0)
-    length = min(_LENGTH, target.stock_length or _LENGTH)
-    vocabulary = min(target.config.vocab_size, 1000)
-    ids = torch.randint(5, vocabulary, (2, length), generator=random, device="cpu")
-    real = torch.ones_like(ids)
-    real[1, length // 2 :] = 0
-    devices = (x.device for x in target.encoder.parameters() if not x.is_meta)
-    device = next(devices, torch.device("cpu"))
-    return {"input_ids": ids.to(device), "attention_mask": real.to(device)}
-
-
-def _run(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
-    """Outputs at padding may differ, so a pooled output is taken for the unpadded row alone."""
-    encoder: nn.Module = Target(model).encoder
-    out, real = next(tensors_in(encoder(**inputs))), inputs["attention_mask"] == 1
-    return (out[real.to(out.device)] if out.shape[:2] == real.shape else out[0]).float()
+def _run(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """A text's outputs at padding may differ, so a pooled one is taken for the first row alone."""
+    target = Target(model)
+    part = target.encoder if target.family.text or target.signature.names[0] in inputs else model
+    device = next(tensors_in(inputs)).device
+    # Every run draws the same numbers, and leaves the caller's generator as it was.
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        out = next(tensors_in(part(**each(torch.clone, inputs)))).float()
+    if not target.family.text or inputs.get("attention_mask") is None:
+        return out
+    real = inputs["attention_mask"] == 1
+    return out[real.to(out.device)] if out.shape[:2] == real.shape else out[0]

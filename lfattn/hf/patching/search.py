@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching.target import Target, sides
-from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
+from lfattn.hf.runtime.family import FAMILIES, TEXT
 from lfattn.hf.runtime.state import patched_encoders, state_of
 
 
@@ -29,8 +29,8 @@ def targets(model: object) -> list[tuple[Target, list[PreTrainedModel]]]:
             found[target.encoder] = target, []
     if not found:
         raise UnsupportedModelError(
-            f"lfattn can't patch this {type(model).__name__}: it holds no transformers model. "
-            "Call lfattn.sliding_window in its attention instead."
+            f"lfattn can't patch this {type(model).__name__}: it holds no transformers model, "
+            "and no nn.TransformerEncoderLayer. Call lfattn.sliding_window in its attention."
         )
     return list(found.values())
 
@@ -62,16 +62,16 @@ def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
             yield from _outermost(child)
 
 
-def holders_of(module: nn.Module) -> list[nn.Module]:
+def holders_of(*modules: nn.Module) -> list[nn.Module]:
     """Modules don't know their parents, so only the garbage collector can find them."""
     # The search is slow, and a module that no dictionary refers to is no module's child.
-    if not any(isinstance(x, dict) for x in gc.get_referrers(module)):
+    if not any(isinstance(x, dict) for x in gc.get_referrers(*modules)):
         return []
-    holders = []
+    holders, wanted = [], set(map(id, modules))
     for x in gc.get_objects():
         if issubclass(type(x), nn.Module):
             with contextlib.suppress(AttributeError):  # of one that is still being built
-                holders += [x for child in nn.Module.children(x) if child is module]
+                holders += [x for child in nn.Module.children(x) if id(child) in wanted]
     return holders
 
 
@@ -89,7 +89,7 @@ def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     for other in holders_of(model) if model.base_model is model else ():
         if isinstance(other, PreTrainedModel):
             held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
-            within = FAMILIES.get(other.config.model_type, UNKNOWN).within
+            within = FAMILIES.get(other.config.model_type, TEXT).within
             part = getattr(other, within, None) if within else sides(other)[0]
             alone = held == [model] and other.config.model_type == model.config.model_type
             if alone or part is model:

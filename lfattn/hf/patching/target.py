@@ -13,11 +13,13 @@ from lfattn.hf.patching.tables import Tables, check_wrappers, unwrapped
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.attention import head_count
 from lfattn.hf.runtime.config_view import viewed
-from lfattn.hf.runtime.family import FAMILIES, UNKNOWN, Family, Reach, Run
+from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Run
+from lfattn.hf.runtime.input_checks import TWO_WAY
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import Layer, layers_of, state_of
 
-_INPUTS = {"input_ids", "pixel_values", "input_features"}
+_INPUTS = {"input_ids", "input_features", "input_values", "past_values", "pixel_values"}
+# The general route for text reads the first of these.
 _WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
 
 
@@ -32,6 +34,7 @@ class Target:
         side, decoder = sides(model)
         self.type = _type_of(model, side)
         self.row = self.type if self.type in FAMILIES else None
+        self.family = FAMILIES.get(self.type, TEXT)
         for name, module in model.named_modules():
             if unwrapped(name).rpartition(".")[2] == self.family.within:
                 side = module
@@ -39,11 +42,13 @@ class Target:
         self.attention = _attention_in(side, self.family)
         # A row describes transformers' own code, not a remote model that borrows its type's name.
         if self.row is None or not self._fits_row():
-            self.row, self.attention = None, _attention_in(side, UNKNOWN)
+            self.row, self.family, self.attention = None, TEXT, _attention_in(side, TEXT)
             if self.type in REFUSED and not (self.attention and self.has_foreign_attention):
                 raise self.refusal(REFUSED[self.type])
 
         self.encoder = self._innermost(side)
+        if self.row is None and not _reads_text(self.encoder):
+            self.family = NOT_TEXT
         self.state = state_of(self.encoder)
         self.config: PreTrainedConfig = viewed(vars(self.encoder).get("config", model.config))
         self._check()
@@ -55,8 +60,13 @@ class Target:
         self.stock_length = min(stock, length) if stock and length else stock
 
     @property
-    def family(self) -> Family:
-        return UNKNOWN if self.row is None else FAMILIES[self.row]
+    def is_vouched_for(self) -> bool:
+        return self.family.vouches and not self.has_foreign_attention
+
+    @property
+    def is_two_way_decoder(self) -> bool:
+        flag = getattr(self.config, "use_bidirectional_attention", None)
+        return getattr(self.config, "is_causal", None) is False or flag is True
 
     @property
     def has_foreign_attention(self) -> bool:
@@ -147,7 +157,7 @@ class Target:
             if not unwrapped(name) or (
                 attention
                 and attention <= set(module.modules())
-                and any(_INPUTS & set(forward.names) for forward in forwards)
+                and any(x.removesuffix("_videos") in _INPUTS for f in forwards for x in f.names)
             ):
                 found = module
         return found
@@ -157,20 +167,25 @@ class Target:
         if reason := family.refuses and family.refuses(config):
             raise self.refusal(reason)
         if not self.attention:
+            names = (type(x).__name__ for x in self.encoder.modules())
+            if not any("Attention" in name or "Attn" in name for name in names):
+                raise self.refusal(f"its {type(self.encoder).__name__} has no attention layers")
             raise self.refusal(
                 "lfattn has no row for it, and it doesn't use transformers' attention interface"
             )
-        causal = any(getattr(m, "is_causal", False) for m in self.attention) and not family.causal
-        if getattr(config, "is_decoder", False) or causal:
-            raise self.refusal(
-                "it is set up as a decoder, and only encoders are patched", DecoderError
-            )
         inner = (m for m in self.encoder.modules() if isinstance(m, PreTrainedModel))
-        holders = [m for m in inner if not set(self.attention).isdisjoint(m.modules())]
-        if len(set(holders) - {self.encoder}) > 1:
-            raise self.refusal("it holds several encoders. Patch each on its own")
-        if family.own_window is None and (self.row is None or self.has_foreign_attention):
-            for name in _WINDOW_SETTINGS:
+        parts = {frozenset(self.attention).intersection(m.modules()) for m in inner}
+        if len(parts - {frozenset(), frozenset(self.attention)}) > 1:
+            raise self.refusal("it holds several models. Patch each encoder on its own")
+        causal = any(getattr(m, "is_causal", False) for m in self.attention)
+        if getattr(config, "is_decoder", False):
+            reason = "it is set up as a decoder, and only encoders are patched"
+        elif causal and not (family.causal or self.is_two_way_decoder):
+            reason = f"its attention is marked causal, as a decoder's is. {TWO_WAY}"
+        if reason:
+            raise self.refusal(reason, DecoderError)
+        if not self.is_vouched_for and not (family.vouches and family.own_window):
+            for name in _WINDOW_SETTINGS[bool(family.own_window) :]:
                 if getattr(config, name, None):
                     raise self.refusal(
                         f"its config sets {name}, which each model reads its own way"
@@ -192,7 +207,14 @@ def sides(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
         for prefix in ("", "text_"):
             if f"{prefix}encoder" in children and f"{prefix}decoder" in children:
                 return children[f"{prefix}encoder"], children[f"{prefix}decoder"]
-    return model, None
+    # A masked autoencoder has its decoder beside its base model.
+    return getattr(model, "base_model", model) if hasattr(model, "decoder") else model, None
+
+
+def _reads_text(encoder: nn.Module) -> bool:
+    forwards = (subclass.signature_of(cls.forward) for cls in subclass.forwards_of(encoder))
+    names = {name for forward in forwards for name in forward.names} - {"args", "kwargs"}
+    return "input_ids" in names or not names
 
 
 def _type_of(model: PreTrainedModel, side: nn.Module) -> str:

@@ -5,24 +5,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import bidirectional_mask_function
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from lfattn.core.call import QKV, Call, ContentBias, Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.dependencies import changed
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime import balance, fast_paths, padding, score_terms
+from lfattn.hf.runtime import balance, fast_paths, input_checks, padding, score_terms
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
-from lfattn.hf.runtime.input_checks import is_known
+from lfattn.hf.runtime.input_checks import OtherAttentionError, is_known
+from lfattn.hf.runtime.masks import Layout, clamped
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops import weights
 from lfattn.ops.functional import compute
 from lfattn.ops.global_rows import Linears
+from lfattn.ops.offset_bias import OffsetBias, PairBias
 
 Weights = Tensor | weights.Banded | None
+_CONVOLVED = 512  # frames. A Conformer's convolutions carry padding back less far than this
+Bias = Tensor | ContentBias | OffsetBias | PairBias | None
 
 
 def attend(
@@ -30,11 +34,11 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: object = None,
+    attention_mask: Tensor | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
-    position_bias: Tensor | ContentBias | None = None,
+    position_bias: Bias = None,
     s_aux: Tensor | None = None,
     lfattn_global_qkv: QKV | Linears | None = None,
     lfattn_run: int | None = None,
@@ -49,7 +53,11 @@ def attend(
             f"This {type(module).__name__} was added after the model was patched, so it has no "
             "pattern. Call lfattn.patch(model) again."
         )
-    layout = call.known_layout or call.read_layout(query[:, 0])
+    # By its shape, since an untrained bias may be zero, and so pass the trial run.
+    for x in () if call.state.family.vouches else (attention_mask, position_bias):
+        if isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] > 1:
+            raise OtherAttentionError("it adds a bias of its own for every pair of tokens")
+    layout = call.layout_at(query, attention_mask, others.get("cu_seq_lens_q"))
     masks = _on(query.device, layout.masks if call.unpadded is None else call.unpadded.masks)
     pattern, family = None if layout.is_full else layer.pattern, call.state.family
     special = None if pattern is None else lfattn_global_qkv
@@ -71,6 +79,12 @@ def attend(
         )
         return out.transpose(1, 2), None
 
+    reach, apart = 0, None
+    if isinstance(position_bias, OffsetBias | PairBias):
+        reach = clamped(query.shape[2] - 1, 0, _reach(call, layout, pattern, position_bias))
+        if isinstance(position_bias, PairBias) and masks.global_attention_mask is not None:
+            apart = None if call.wants_weights else position_bias
+        position_bias = None if apart else position_bias.within(reach)
     op_call = Call(
         QKV(query, key, value),
         (pattern or Pattern(MAX_LENGTH, MAX_LENGTH))._replace(causal=family.causal),
@@ -101,6 +115,8 @@ def attend(
         op_call = padding.asking(op_call, real, layout.fits)
     if call.wants_weights:
         out, lse, square = weights.with_square(op_call, call.copies)
+    elif apart is not None:
+        out, lse = apart.attend(op_call, reach)
     else:
         out, lse = (call.across_ranks or compute)(op_call)
     if asks:
@@ -113,6 +129,23 @@ def attend(
     return out.transpose(1, 2), square
 
 
+def _reach(
+    call: EncoderCall, layout: Layout, pattern: Pattern | None, bias: OffsetBias | PairBias
+) -> int:
+    """The farthest offset that the op will look up."""
+    if pattern is None or call.wants_weights:
+        return MAX_LENGTH
+    band = max(pattern.left, pattern.right) * max(pattern.dilation) + pattern.block - 1
+    if isinstance(bias, PairBias):
+        return band
+    if call.inputs.get("global_attention_mask") is not None:
+        raise OtherAttentionError(f"{input_checks.NO_GLOBALS}. Leave global_attention_mask out")
+    # A short recording beside a long one has full attention, also from the padding after it.
+    margin = 0 if call.state.family.averages_padding else _CONVOLVED
+    short = (call.state.settings.full_length or 0) + margin
+    return band if layout.is_short is None else max(band, short)
+
+
 def _check_keywords(
     module: nn.Module, call: EncoderCall, global_qkv: object, run: int | None, others: Inputs
 ) -> None:
@@ -123,7 +156,8 @@ def _check_keywords(
         lost |= any(name.endswith("_global") for name, _ in module.named_children())
     if lost:
         raise changed("transformers", f"A {type(module).__name__} didn't get lfattn's keywords")
-    for name, x in others.items() if state.row and not call.is_foreign else ():
+    is_ours = (state.family.vouches or not state.family.text) and not call.is_foreign
+    for name, x in others.items() if is_ours else ():
         is_term = x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
         if is_term and name not in call.inputs and module.__module__.startswith("transformers."):
             raise changed("transformers", f"lfattn doesn't know attention's argument {name}")
@@ -134,25 +168,40 @@ def _on(device: torch.device, masks: Masks) -> Masks:
     return Masks(*[x if x is None or x.device == device else x.to(device) for x in masks])
 
 
-def _no_mask(
+def _mask(
     batch_size: int,
     mask_function: Callable[..., object],
     attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    local_size: int | None = None,
     **_: object,
-) -> Tensor:
-    """In place of transformers' N x N mask: one so empty that a stock layer would fail on it."""
+) -> Tensor | None:
+    """In place of transformers' N x N mask. A text's is so empty that a stock layer would fail.
+
+    Any other is (B, 1, 1, N), which the convolutions and poolers around attention read too.
+    """
     call = CALLS.peek()
-    if isinstance(call, EncoderCall) and call.is_foreign:
-        # This is where a `forward` that we don't know shows what it made of its arguments.
-        call.inputs = call.inputs | {"attention_mask": attention_mask}
-        if call.state.family.own_window is None:
-            call.splits = mask_function is not bidirectional_mask_function
-        call.known_layout = None
+    if isinstance(call, EncoderCall):
+        family = call.state.family
+        if mask_function is causal_mask_function and not family.causal:
+            raise OtherAttentionError(f"its mask is causal. {input_checks.TWO_WAY}")
+        if not family.text:
+            if mask_function is not bidirectional_mask_function:
+                raise OtherAttentionError(input_checks.PAIR_MASK)
+            real = attention_mask
+            real = None if real is None else input_checks.real_tokens(real, call.may_wait)[0]
+            return real if real is None else real[:, None, None].to(dtype).log()
+        if call.is_foreign:
+            # This is where a `forward` that we don't know shows what it made of its arguments.
+            call.inputs = call.inputs | {"attention_mask": attention_mask}
+            if local_size is None and not (family.vouches and family.own_window):
+                call.splits = mask_function is not bidirectional_mask_function
+            call.known_layout = None
     return torch.empty(batch_size, 1, 0, 0, dtype=torch.int32)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _no_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
 def head_count(module: nn.Module) -> int:

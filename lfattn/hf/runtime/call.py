@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lfattn.core.call import Call, Masks
 from lfattn.hf.runtime import masks
+from lfattn.hf.runtime.input_checks import by_key
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
@@ -38,11 +39,18 @@ class EncoderCall(Scope):
         self.across_ranks: Callable[[Call], tuple[Tensor, Tensor]] | None = None
 
     def read_layout(self, tokens: Tensor) -> masks.Layout:
-        """An encoder of audio or images doesn't show its length until it reaches attention."""
+        """Of a text. `tokens` is any tensor of shape (B, N, ...)."""
         layout = masks.read(self.inputs, tokens, self.state, self.splits, self.may_wait)
         if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing
             self.known_layout, self.may_wait = layout, False
         return layout
+
+    def layout_at(self, query: Tensor, mask: Tensor | None, borders: object) -> masks.Layout:
+        """Speech and images show their tokens, and their padding, only at attention."""
+        if self.state.family.text:
+            return self.known_layout or self.read_layout(query[:, 0])
+        inputs = {"cu_seq_lens_q": borders} | self.inputs | {"attention_mask": by_key(mask)}
+        return masks.read(inputs, query[:, 0], self.state, False, False)
 
     def note_attention(self) -> None:
         if torch.compiler.is_compiling():

@@ -30,22 +30,26 @@ class Family(NamedTuple):
     causal: bool = False
     banded: bool = False  # it returns its attention weights as Longformer does
     averages_padding: bool = False  # it masks the rows of padding too, which makes them uniform
+    reads_padding: bool = False  # something after attention may read its outputs at padding
     schedule: Callable[[PreTrainedConfig, Sequence[nn.Module]], list[Run]] | None = None
 
     # Its encoder.
     within: str | None = None  # the submodule to patch, in a model with several encoders
     methods: Mapping[str, Around] = {}  # by "method" or "Class.method", on any module of it
-    run: Callable[[Any, Inputs], object] | None = None  # in place of its forward
+    run: Around | None = None  # in place of its forward
     switch: Callable[[nn.Module, bool], None] | None = None  # told when it is patched or unpatched
     refuses: Objection | None = None
     needs_window: Objection | None = None
+    needs_band: Callable[[PreTrainedConfig], bool] = lambda _: False  # it can have no global tokens
     needs_padding: str | None = None  # why its layers can't run on documents laid end to end
     needs_whole: str | None = None  # why it can't run on a slice of the sequence
     layer: str | None = None  # its layers' class, if other list members stand around them
     by_token: Mapping[str, int] = {}  # its layers' unusual arguments, and their tokens' dimension
 
     # Its inputs.
-    text: bool = True
+    text: bool = True  # if not, its mask is the one that reaches attention, after any subsampling
+    rule: str = "ends"  # its default `global_tokens`
+    appends: str | None = None  # what it adds after its text, which then can't be laid out anew
     splits: bool = False  # with no attention mask, a jump in `position_ids` starts a document
     pools_by_mask: bool = False  # and has no other use for `attention_mask`
     read_masks: Edit | None = None
@@ -59,6 +63,20 @@ class Family(NamedTuple):
     trained_length: Callable[[PreTrainedConfig], int] | None = None  # if not its table's length
     table: Table | None = None
 
+    vouches: bool = True  # the row says all that matters, so `patch` needs no trial run
 
-UNKNOWN = Family()
+
+def configured_window(module: nn.Module) -> Reach | None:
+    """As transformers' two-way mask reads `sliding_window`."""
+    config, at = getattr(module, "config", None), getattr(module, "layer_idx", None)
+    reach, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    slides = not kinds or at is None or kinds[at] == "sliding_attention"
+    return (reach, reach) if reach and slides else None
+
+
+# The general routes. No config says how long the recordings were: this is 30 s at 50 frames each.
+TEXT = Family(vouches=False, own_window=configured_window)
+NOT_TEXT = Family(
+    vouches=False, text=False, rule="class", reads_padding=True, trained_length=lambda _: 1500
+)
 FAMILIES: dict[str, Family] = {}

@@ -6,7 +6,7 @@ from torch import Tensor
 from lfattn.backends import selection
 from lfattn.core import torch_private
 from lfattn.core.call import Call
-from lfattn.hf.runtime.input_checks import can_read, is_known
+from lfattn.hf.runtime.input_checks import can_read, is_exporting, is_known
 from lfattn.kernels.tvm import toolchain
 from lfattn.ops import global_rows
 from lfattn.ops.functional import compute
@@ -52,7 +52,7 @@ def with_linears(call: Call, linears: Linears, most: int | None) -> Tensor:
         if most is not None and most <= global_rows.fold_limit(query):
             return global_rows.fold(folded, compute(call)[0], linears, most)
         # That op reads the mask, which a GPU must not wait for. Exported programs don't hold it.
-        is_plain = not (torch.compiler.is_exporting() or torch_private.is_transforming())
+        is_plain = not (is_exporting() or torch_private.is_transforming())
         if most is None and is_compiling and query.is_cpu and is_plain:
             return global_rows.fold_if_few(folded, compute(call)[0], linears)
     return compute(call._replace(global_qkv=linears.project(query.shape[1])))[0]

@@ -13,7 +13,7 @@ from lfattn.hf.runtime import (
     unpadding,
 )
 from lfattn.hf.runtime.call import CALLS, EncoderCall
-from lfattn.hf.runtime.family import FAMILIES, UNKNOWN
+from lfattn.hf.runtime.family import FAMILIES, TEXT
 from lfattn.hf.runtime.scope import Scope, Slot
 from lfattn.hf.runtime.state import STATE, State, layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
@@ -40,7 +40,7 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     input_checks.refuse_old_exporter()
     input_checks.warn_of_adapters(head)
     names, takes_any, is_foreign = stock.signature
-    family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), UNKNOWN)
+    family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), TEXT)
     if family.read_head is not None and not is_foreign:
         family.read_head(head, inputs)
     ours = {x: inputs[x] for x in _FOR_ENCODER if x not in names and inputs.get(x) is not None}
@@ -75,12 +75,14 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
     mask = inputs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.dtype == torch.bool and family.text and not is_foreign:
         passed["attention_mask"] = mask.long()  # some stock models do arithmetic on it
+    if "use_cache" in names and not family.vouches:  # a decoder's architecture would keep its keys
+        passed["use_cache"] = False
     if family.read_masks is not None:
         family.read_masks(encoder, inputs)
     implementation = stock_implementation(getattr(encoder, "config", None))
     # With flash attention, transformers splits by `position_ids` in every family.
-    splits = not is_foreign and (family.splits or "flash" in implementation)
-    call = EncoderCall(state, inputs, splits, is_foreign)
+    splits = family.splits or state.settings.splits or "flash" in implementation
+    call = EncoderCall(state, inputs, splits and not is_foreign, is_foreign)
     call.may_wait = implementation not in ("", "eager")
     call.wants_weights = input_checks.wants_weights(encoder, inputs)
 
@@ -101,8 +103,9 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
 
 
 def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> object:
-    own = None if call.is_foreign or tokens_of(passed) is None else call.state.family.run
-    result = CALLS.run(call, lambda: stock.run(passed) if own is None else own(encoder, passed))
+    family = call.state.family
+    own = None if call.is_foreign or (family.text and tokens_of(passed) is None) else family.run
+    result = CALLS.run(call, lambda: own(encoder, passed, stock) if own else stock.run(passed))
     if not call.reached_attention() and not call.is_foreign and _always_attends(encoder):
         raise changed("transformers", "This patched model ran without calling lfattn's attention")
     return result if call.copies is None else overlap.shortened(result, call.copies)

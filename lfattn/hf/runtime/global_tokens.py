@@ -21,6 +21,9 @@ def by_rule(inputs: Inputs, documents: Documents, settings: Settings) -> Tensor 
                 "input_ids. Pass global_attention_mask= with them."
             )
         return torch.stack([inputs["input_ids"] == token for token in rule]).any(0)
+    if rule == "class":
+        index, (before, after) = documents.index, settings.class_tokens
+        return (index < documents.start + before) | (index > documents.end - after)
     first = documents.index == documents.start
     if rule == "first":
         return first

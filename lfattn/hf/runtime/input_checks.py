@@ -28,9 +28,19 @@ LEFT_PADDING = (
     "nothing of the text: only a short input under a bare patch is sure to get stock's outputs "
     "there. Set the tokenizer's padding_side to 'right'."
 )
+NO_GLOBALS = "it can have no global tokens, whose position bias would be N x N"
+PAIR_MASK = "it has a mask over pairs of tokens, and not only padding"
+TWO_WAY = "If it is meant to look both ways, set is_causal=False in its config"
 _MASK, _FIRST_TOKENS = 0, -1  # for `_check`, in place of a table's rows
 _UNSAID = {"dilation": 1, "block": 1, "layers": {}, "global_projections": False}
 _packing_seen: set[object] = set()
+
+
+class OtherAttentionError(ValueError):
+    """A model's own code asks for what the op doesn't compute. Its argument says what."""
+
+    def __str__(self) -> str:
+        return f"lfattn can't compute this model's attention: {self.args[0]}."
 
 
 def is_jit_tracing() -> bool:
@@ -125,6 +135,15 @@ def per_token(name: str, x: object, tokens: Tensor) -> Tensor | None:
             "A patched model takes one entry for each token, and no mask over pairs of tokens."
         )
     return x.to(tokens.device)
+
+
+def by_key(mask: Tensor | None) -> Tensor | None:
+    """The (B, N) ones and zeros behind a mask that has reached attention."""
+    if mask is None:
+        return None
+    if mask.dim() != 4 or mask.shape[1] != 1 or (mask.shape[2] != 1 and mask.stride(2) != 0):
+        raise OtherAttentionError(PAIR_MASK)
+    return mask[:, 0, 0].exp() if mask.is_floating_point() else mask[:, 0, 0]
 
 
 def warn_of_packing(inputs: Inputs, masks: Masks, state: State) -> None:

@@ -41,6 +41,7 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
         if not settings.unpad and (full_length or settings.window is None):
             limit = min(full_length or MAX_LENGTH, MAX_LENGTH if pads_left else _PADDING_IS_READ)
             fits = clamped(limit + 1 - tokens.shape[1], 0, 1)
+        fits = 1 if state.family.reads_padding else fits
         if real is not None and state.may_pool and not is_known(fits == 1):
             real = warn_of_left_padding(real, pads_left, fits)
     # A length that is dynamic takes the general way below, so that one graph serves all.
@@ -49,6 +50,9 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
         return Layout(Masks(real, None, segments), documents, is_full=True, fits=fits)
 
     documents = Documents(tokens, real, segments)
+    is_one_document = real is None and segments is None and not state.family.text
+    if is_one_document and is_known(tokens.shape[1] > (full_length or 0)):
+        full_length = None
     is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
     if full_length is None:
         most = _MOST_GLOBALS.get(settings.rule) if given is None and segments is None else None

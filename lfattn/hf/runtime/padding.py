@@ -7,7 +7,7 @@ The op hides a padded token both ways. So its mask is lifted, and padded keys ge
 import torch
 from torch import Tensor
 
-from lfattn.core.call import Call
+from lfattn.core.call import Call, Masks
 from lfattn.hf.runtime import score_terms
 from lfattn.hf.runtime.input_checks import is_known
 
@@ -17,7 +17,9 @@ _PENALTY = 30_000.0  # finite in float16
 def asking(call: Call, real: Tensor, fits: int) -> Call:
     call = score_terms.added(call, torch.ones_like(real[:1, :1]), ~real * -_PENALTY, fits)
     rows = None if is_known(fits == 1) else real | _as_flag(fits, real)
-    return call._replace(masks=call.masks._replace(attention_mask=rows))
+    is_global = call.masks.global_attention_mask
+    is_global = None if is_global is None else is_global & real
+    return call._replace(masks=Masks(rows, is_global, call.masks.segment_ids))
 
 
 def without_blind_rows(out: Tensor, lse: Tensor, call: Call) -> Tensor:

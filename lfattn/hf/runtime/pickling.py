@@ -22,6 +22,7 @@ ROLES = {
     "head": f"{_RUNTIME}.forward:around_head",
     "global projections": f"{_RUNTIME}.projections:around_attention",
     "position table": f"{_RUNTIME}.table_rows:around_lookup",
+    "torch attention": f"{_RUNTIME}.multihead:around_attention",
     "unpadded": f"{_RUNTIME}.unpadding:around_layer",
     "sharded encoder": f"{_RUNTIME}.sequence:around_encoder",
     "sharded head": f"{_RUNTIME}.sequence:around_head",

@@ -2,13 +2,13 @@
 
 import sys
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torch.utils.module_tracker import ModuleTracker
 
 from lfattn.core.call import QKV
 from lfattn.hf.runtime.attention import head_count, split_heads
+from lfattn.hf.runtime.input_checks import is_exporting
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
 
@@ -95,7 +95,7 @@ def _is_plain(linear: nn.Module) -> bool:
     # The FLOP counter's hooks only note which module is running.
     watch = [isinstance(getattr(x, "__self__", None), ModuleTracker) for x in shared if callable(x)]
     # Export puts stand-ins for plain weights, and keeps the class of those that hold others.
-    stands_in = torch.compiler.is_exporting() and not hasattr(linear.weight, "__tensor_flatten__")
+    stands_in = is_exporting() and not hasattr(linear.weight, "__tensor_flatten__")
     is_dense = type(linear.weight) in (nn.Parameter, Tensor) or stands_in
     return sum(own) == 0 and all(watch) and is_dense
 

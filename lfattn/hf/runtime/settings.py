@@ -10,7 +10,7 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.pattern import Dilation, Window, as_integer
 from lfattn.hf.runtime import pickling
 
-GLOBAL_RULES = ("ends", "first", "question", "none")
+GLOBAL_RULES = ("ends", "first", "question", "class", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
 PATTERN_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
 ANY = "any"  # as a `max_length`. It is held as the op's own limit
@@ -37,12 +37,14 @@ class Settings:
     balance: bool = False  # global tokens keep the share of attention that they were trained with
     table_length: int | None = None  # of a position table that stays shorter than `max_length`
     is_sinusoid: bool = False  # that table. A model is patched before its weights are loaded
+    splits: bool = False  # as in `Family`, for a model whose trial run showed it
+    class_tokens: tuple[int, int] = (1, 0)  # how many come before the input's own, and after them
     # What `patch` found, for `unpatch`.
     stock_length: int | None = None
     tokenizer_length: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("global_projections", "every_layer", "unpad", "balance", "is_sinusoid"):
+        for name in (x.name for x in dataclasses.fields(self) if x.type == "bool"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         given = (name for name in LAYER_OPTIONS if name != "window" or self.window is not None)
@@ -52,6 +54,7 @@ class Settings:
         for name in ("max_length", "trained_length", "full_length", "stock_length", "table_length"):
             plain[name] = _length(name, getattr(self, name))
         plain["overlap"] = _overlap(self.overlap, self.trained_length)
+        plain["class_tokens"] = tuple(as_integer("class_tokens", x) for x in self.class_tokens)
         for name in ("separator", "tokenizer_length"):
             if getattr(self, name) is not None:
                 as_integer(name, getattr(self, name))
@@ -134,8 +137,8 @@ def _global_tokens(rule: object) -> GlobalTokens:
     if rule is None or isinstance(rule, str):
         if rule is None or rule not in GLOBAL_RULES:
             raise ValueError(
-                f"global_tokens is {rule!r}. Use 'ends', 'first', 'question', 'none', or a list "
-                "of token ids."
+                f"global_tokens is {rule!r}. Use 'ends', 'first', 'question', 'class', 'none', or "
+                "a list of token ids."
             )
         return rule
     ids = rule if isinstance(rule, Sequence | set | frozenset) else [rule]

@@ -10,7 +10,7 @@ from torch import nn
 
 from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime import pickling
-from lfattn.hf.runtime.family import FAMILIES, UNKNOWN, Family
+from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family
 from lfattn.hf.runtime.settings import Settings
 
 STATE, LAYERS, SHARDING = "lfattn_state", "lfattn_layers", "lfattn_sharding"
@@ -43,13 +43,14 @@ class State:
     table: tuple[str, int] | None = None  # its position table's name, and how many rows it reserves
     slices_types: bool = False  # its default token types are a buffer as long as that table
     may_pool: bool = False  # something may read a row's first position as its first token
+    text: bool = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.restore, ("state", vars(self))
 
     @property
     def family(self) -> Family:
-        return UNKNOWN if self.row is None else FAMILIES[self.row]
+        return (TEXT if self.text else NOT_TEXT) if self.row is None else FAMILIES[self.row]
 
 
 def state_of(module: nn.Module) -> State | None:

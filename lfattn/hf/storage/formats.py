@@ -31,6 +31,7 @@ FIELDS[1] |= {"max_length", "stock_length"}
 FIELDS[2] = FIELDS[1] | {"trained_length", "full_length", "separator", "every_layer", "unpad"}
 FIELDS[2] |= {"tokenizer_length", "depth"}
 FIELDS[3] = FIELDS[2] | {"overlap", "balance", "table_length", "is_sinusoid"}
+FIELDS[3] |= {"class_tokens", "splits"}
 
 
 def damaged(error: Exception | str) -> ValueError:

@@ -1,0 +1,127 @@
+"""What `patch` makes of every encoder type in transformers. `make models` writes the page."""
+
+import collections
+import concurrent.futures
+import multiprocessing
+import re
+import sys
+import warnings
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import lfattn
+from compile_tests.models import sweep, sweep_media
+from compile_tests.support.models import TWO_WAY, builder, tiny, tiny_config
+from compile_tests.support.tools import ROOT
+from lfattn.core.nested import each
+from lfattn.core.table import format_table
+from lfattn.hf.models.families import FAMILIES, REFUSED
+from lfattn.hf.patching.target import DecoderError, Target
+
+PAGE = ROOT / "docs" / "models.md"
+TEXT = ["text type", "fullgraph", "global projections", "unpad", "shard_sequence"]
+MEDIA = ["other type", "input", "global tokens", "fullgraph"]
+OTHERS = ["reason", "types"]
+UNSEEN = "Not examined: it needs a further package, or has no small default config"
+_GENERATORS = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+} - {*FAMILIES, *REFUSED, *TWO_WAY}
+_WRAPPERS = {"rag", "speech-encoder-decoder"}  # which go by the encoder that they are given
+TYPES = sorted(set(transformers.CONFIG_MAPPING.keys()) - _GENERATORS - _WRAPPERS)
+IS_PAGES_RELEASE = f"transformers {transformers.__version__}" in PAGE.read_text()
+_MOST_WEIGHTS = 2e7
+
+
+def verdict(model_type):
+    """Its row if it is served, or else the reason. None for what is no encoder."""
+    if (build := builder(model_type)) is None:
+        return None
+    try:
+        with torch.device("meta"):
+            is_small = build(tiny_config(model_type)).num_parameters() < _MOST_WEIGHTS
+    except Exception:
+        is_small = False
+    try:
+        if is_small:
+            example = sweep_media.EXAMPLES.get(model_type, lambda: None)()
+            is_text = Target(lfattn.patch(tiny(model_type), example=example)).family.text
+    except lfattn.UnsupportedModelError as error:
+        # A config that we shrank badly may make the stock model fail.
+        if "can't be made up" not in str(error):
+            return _reason(error)
+        is_small = False
+    if is_small:
+        return [model_type, *(sweep if is_text else sweep_media).examine(model_type)]
+    try:  # without weights, which is enough for most refusals
+        with torch.device("meta"):
+            model = build(transformers.CONFIG_MAPPING[model_type]()).eval()
+        Target(model).encoder.register_forward_pre_hook(
+            lambda _, *given: each(lambda x: x.to("meta"), given), with_kwargs=True
+        )
+        lfattn.patch(model)
+    except lfattn.UnsupportedModelError as error:
+        return UNSEEN if "failed on a short input" in str(error) else _reason(error)
+    except Exception:
+        pass
+    return UNSEEN
+
+
+def _reason(error):
+    reason = re.sub(r"its \w+ has no attention layers", "it has no attention", str(error))
+    reason = (
+        reason.partition("model: ")[2].rstrip(".").replace("lfattn has no row for it, and ", "")
+    )
+    return None if isinstance(error, DecoderError) else reason[0].upper() + reason[1:]
+
+
+def documented():
+    """As `verdict` gives them, by type."""
+    found = {}
+    for line in PAGE.read_text().splitlines():
+        row = [x.strip() for x in line.split("|")[1:-1]]
+        if row and row not in (TEXT, MEDIA, OTHERS) and not row[0].startswith("-"):
+            found |= {row[0]: row} if len(row) > 2 else dict.fromkeys(row[1].split(", "), row[0])
+    return found
+
+
+def _quietly(model_type):
+    print(model_type, file=sys.stderr)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    return verdict(model_type)
+
+
+def write(verdicts):
+    rows = [x for x in verdicts.values() if isinstance(x, list)]
+    by_reason = collections.defaultdict(list)
+    for model_type, reason in verdicts.items():
+        if isinstance(reason, str):
+            by_reason[reason].append(model_type)
+    others = sorted(by_reason.items(), key=lambda x: (x[0] == UNSEEN, -len(x[1]), x[0]))
+    tables = [
+        format_table([x, *(row for row in rows if len(row) == len(x))]) for x in (TEXT, MEDIA)
+    ]
+    tables.append(
+        "\n".join(
+            f"| {x} | {', '.join(y)} |"
+            for x, y in [("reason", ["types"]), ("---", ["---"]), *others]
+        )
+    )
+    prose = re.split(r"(?:^\|.*\n)+", PAGE.read_text(), flags=re.MULTILINE)
+    PAGE.write_text("".join(f"{text}{table}\n" for text, table in zip(prose, tables, strict=False)))
+
+
+def main():
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
+        write(dict(zip(TYPES, pool.map(_quietly, TYPES), strict=True)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The self-attention of torch's own encoder layer, in torch's conventions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lfattn.core.call import QKV, Call, Masks
+from lfattn.core.checks import refuse_nested
+from lfattn.core.dropout import Dropout, draw_seed
+from lfattn.hf.runtime import global_tokens, score_terms
+from lfattn.hf.runtime.attention import split_heads
+from lfattn.hf.runtime.documents import Documents
+from lfattn.hf.runtime.input_checks import can_read, on_gpu
+from lfattn.hf.runtime.state import layers_of
+from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.ops.functional import compute
+
+SETTINGS = "lfattn_settings"
+_PADDING = -1e4  # and below, in an additive mask
+
+
+def around_attention(module: Any, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
+    causal, first = bool(inputs.get("is_causal")), inputs["query"]
+    refuse_nested("The input", first)
+    if inputs.get("attn_mask") is not None and not causal:
+        raise ValueError(
+            "A patched encoder takes no mask over pairs of tokens. Leave mask= or src_mask= out: "
+            "window= sets the pattern, and src_key_padding_mask= the padding."
+        )
+    batch_dim = 0 if module.batch_first else 1
+    biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+    qkv = []
+    for name, weight, bias in zip(QKV._fields, module.in_proj_weight.chunk(3), biases, strict=True):
+        x = nn.functional.linear(inputs[name], weight, bias)
+        x = x[None] if x.dim() == 2 else x.movedim(batch_dim, 0)
+        qkv.append(split_heads(x, module.num_heads))
+
+    # True, or very negative, at padding. Other values are added to the keys' scores.
+    mask, real = inputs.get("key_padding_mask"), None
+    if mask is not None:
+        mask = mask.view(-1, mask.shape[-1])
+        mask = mask if mask.is_floating_point() else mask * _PADDING
+        real = mask > _PADDING / 2
+    documents, pattern = Documents(qkv[0][:, 0], real, None), layers_of(module)[0].pattern
+    assert pattern is not None
+    is_global = global_tokens.by_rule({}, documents, getattr(module, SETTINGS))
+    share = module.dropout if module.training else 0.0
+    dropout = Dropout(share, draw_seed(first.device)) if share > 0 else None
+    call = Call(QKV(*qkv), pattern._replace(causal=causal), Masks(real, is_global), dropout=dropout)
+    if mask is not None and real is not None:
+        terms = mask.where(real, 0)
+        if on_gpu(terms) or not can_read(terms) or terms.any():
+            call = score_terms.added(call, torch.ones_like(real[:1, :1]), terms / call.score_scale)
+    out = compute(call)[0].transpose(1, 2).flatten(2)
+    out = nn.functional.linear(out, module.out_proj.weight, module.out_proj.bias)
+    return out[0] if first.dim() == 2 else out.movedim(0, batch_dim), None

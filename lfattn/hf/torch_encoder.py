@@ -1,0 +1,91 @@
+"""`patch` for torch's own `nn.TransformerEncoder` and its layer, which have no config."""
+
+import functools
+from unittest.mock import Mock
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.core.dependencies import changed
+from lfattn.core.errors import UnsupportedModelError
+from lfattn.core.first_use import shielded
+from lfattn.hf.patching import layers
+from lfattn.hf.patching.search import holders_of
+from lfattn.hf.patching.undo import all_or_nothing
+from lfattn.hf.runtime import multihead, subclass
+from lfattn.hf.runtime.multihead import SETTINGS
+from lfattn.hf.runtime.settings import LAYER_OPTIONS, Settings
+from lfattn.hf.runtime.state import LAYERS
+from lfattn.hf.runtime.subclass import Inputs
+
+# With these false, torch takes no fast path past the attention module.
+_LAYER_SWITCH, _STACK_SWITCH = "activation_relu_or_gelu", "use_nested_tensor"
+_BEFORE = "lfattn_switch"
+
+
+def layers_in(model: object) -> list[nn.TransformerEncoderLayer]:
+    """None beside a transformers model, which is then what was meant."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if any(isinstance(x, PreTrainedModel) for x in modules):
+        return []
+    return [x for x in modules if isinstance(x, nn.TransformerEncoderLayer)]
+
+
+def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
+    if odd := sorted(set(given) - {*LAYER_OPTIONS, "layers", "global_tokens"}):
+        raise ValueError(f"{odd[0]}= is for transformers' models, not torch's own. Leave it out.")
+    if "window" not in given:
+        raise ValueError("torch's own encoder has no config to choose a window by. Pass window=.")
+    settings = Settings(**given)
+    if settings.global_tokens not in ("ends", "first", "none"):
+        raise ValueError("global_tokens must be 'ends', 'first' or 'none' for torch's own encoder.")
+    for x in (layer.self_attn for layer in found):
+        is_own = subclass.stock_class(type(x)) is nn.MultiheadAttention and subclass.can_extend(x)
+        if not is_own or x.in_proj_weight is None or x.bias_k is not None or x.add_zero_attn:
+            raise UnsupportedModelError(
+                "lfattn can't patch this encoder: its self_attn is not as torch builds it. Call "
+                "lfattn.sliding_window in a layer of your own instead."
+            )
+    planned = [layers.planned(settings, [None] * len(found), x.self_attn.num_heads) for x in found]
+    _check_switch()
+    switches = _switches(found)
+    with all_or_nothing(switches):
+        for module, name in switches.items():
+            vars(module).setdefault(_BEFORE, getattr(module, name, False))
+            setattr(module, name, False)
+        for at, layer in enumerate(found):
+            vars(layer.self_attn).update({LAYERS: {0: planned[at][at]}, SETTINGS: settings})
+            subclass.extend(layer.self_attn, {"forward": multihead.around_attention})
+
+
+def unpatch(found: list[nn.TransformerEncoderLayer]) -> None:
+    for layer in found:
+        subclass.restore(layer.self_attn)
+        for name in (LAYERS, SETTINGS):
+            vars(layer.self_attn).pop(name, None)
+    for module, name in _switches(found).items():
+        if _BEFORE in vars(module) and not any(SETTINGS in vars(x) for x in module.modules()):
+            setattr(module, name, vars(module).pop(_BEFORE))
+
+
+def _switches(found: list[nn.TransformerEncoderLayer]) -> dict[nn.Module, str]:
+    """Also of the stacks around the layers, which the caller need not have passed."""
+    stacks = holders_of(*holders_of(*found))
+    stacks = [x for x in stacks if isinstance(x, nn.TransformerEncoder)]
+    return {x: _STACK_SWITCH if x in stacks else _LAYER_SWITCH for x in (*stacks, *found)}
+
+
+@functools.cache
+def _check_switch() -> None:
+    def reaches_attention() -> bool:
+        with torch.device("meta"):  # so that it draws no random numbers
+            layer = nn.TransformerEncoderLayer(2, 2, 2, batch_first=True).eval()
+        layer.to_empty(device="cpu").requires_grad_(False)
+        setattr(layer, _LAYER_SWITCH, False)
+        vars(layer.self_attn)["forward"] = attention = Mock(side_effect=lambda x, *_, **__: (x,))
+        layer(torch.zeros(1, 1, 2, device="cpu"))
+        return attention.called
+
+    if not shielded(reaches_attention):
+        raise changed("torch", "A TransformerEncoderLayer would skip lfattn's attention")
