@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -33,6 +34,9 @@ def _fresh_state():
     yield
     torch.set_num_threads(threads)
     torch.compiler.reset()
+    # `patch` searches the heap for a model's holders. This keeps what outlives a test out of that.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

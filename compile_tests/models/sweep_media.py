@@ -100,7 +100,7 @@ def outcome(model, inputs):
     torch.manual_seed(0)
     numpy.random.seed(0)  # for the masking of frames in training
     result = part(**copy.deepcopy(inputs))
-    out = result[0]
+    out = result[0] if torch.is_tensor(result[0]) else result[0][-1]  # a backbone gives several
     if target.encoder.config.model_type in SKIP_PADDING:
         out = torch.cat([out[0], out[1, : out.shape[1] // 2]])
     pooled = getattr(result, "pooler_output", None)
