@@ -40,4 +40,5 @@ def _fresh_state():
 
 
 def pytest_unconfigure():
+    gc.unfreeze()
     shutil.rmtree(_scratch, ignore_errors=True)

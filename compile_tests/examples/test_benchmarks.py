@@ -1,7 +1,11 @@
 """Do the benchmarks run, and refuse to time what is wrong? No test here judges a speed."""
 
+import json
+
 import pytest
 import torch
+import transformers
+from scipy.io import wavfile
 
 from benchmarks import (
     contenders,
@@ -13,8 +17,10 @@ from benchmarks import (
     padding,
     race,
     scaling,
+    speech,
 )
 from benchmarks.workload import Workload
+from compile_tests.support.models import tiny
 
 TINY = Workload(heads=2, length=256, size=16, window=64, globals=2)
 
@@ -28,6 +34,28 @@ def test_every_peer_agrees_with_us():
     report = headline.report(headline.measure(TINY, 1))
     for name in ("blocked SDPA", "FlexAttention", "Longformer", "dense mask"):
         assert name in report
+
+
+def test_speech_scores_a_model_against_its_own_words(tmp_path):
+    letters = ["<pad>", "<s>", "</s>", "<unk>", *"|abcdefghijklmnopqrstuvwxyz"]
+    (tmp_path / "vocab.json").write_text(json.dumps({x: at for at, x in enumerate(letters)}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json")
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
+    model = tiny("hubert", transformers.AutoModelForCTC, vocab_size=len(letters))
+    model.lm_head.bias.detach()[1:4] = -100  # it has no use for the special tokens
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    sound = torch.randint(-9999, 9999, (160_000,), dtype=torch.int16).numpy()
+    wavfile.write(tmp_path / "a.wav", 16_000, sound)
+    inputs = processor(sound / 2**15, sampling_rate=16_000, return_tensors="pt")
+    (words,) = processor.batch_decode(model(**inputs).logits.argmax(2))
+    (tmp_path / "text").write_text(
+        f"a: {words}\nb: a line that has no file is left out of the recording\n"
+    )
+    folder = str(tmp_path)
+    speech.main([folder, f"{folder}/text", "--model", folder, "--windows", "2", "--out", folder])
+    found = json.loads((tmp_path / "speech.json").read_text())["results"]["methods"]
+    assert [x["word errors, %"] == 0 for x in found.values()] == [True, True, True, False]
 
 
 def test_features_and_the_plot(monkeypatch, tmp_path):

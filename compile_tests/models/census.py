@@ -40,9 +40,13 @@ def verdict(model_type):
     """Its row if it is served, or else the reason. None for what is no encoder."""
     if (build := builder(model_type)) is None:
         return None
+    otherwise = UNSEEN
     try:
         with torch.device("meta"):
-            is_small = build(tiny_config(model_type)).num_parameters() < _MOST_WEIGHTS
+            model = build(tiny_config(model_type))
+        is_small = Target(model).model.num_parameters() < _MOST_WEIGHTS
+    except lfattn.UnsupportedModelError as error:
+        return _reason(error)
     except Exception:
         is_small = False
     try:
@@ -53,7 +57,7 @@ def verdict(model_type):
         # A config that we shrank badly may make the stock model fail.
         if "can't be made up" not in str(error):
             return _reason(error)
-        is_small = False
+        is_small, otherwise = False, _reason(error)
     if is_small:
         return [model_type, *(sweep if is_text else sweep_media).examine(model_type)]
     try:  # without weights, which is enough for most refusals
@@ -64,14 +68,17 @@ def verdict(model_type):
         )
         lfattn.patch(model)
     except lfattn.UnsupportedModelError as error:
-        return UNSEEN if "failed on a short input" in str(error) else _reason(error)
+        if not re.search("failed on a short input|has no weights yet", str(error)):
+            return _reason(error)
     except Exception:
         pass
-    return UNSEEN
+    return otherwise
 
 
 def _reason(error):
-    reason = re.sub(r"its \w+ has no attention layers", "it has no attention", str(error))
+    reason = re.sub(
+        r"its \w+ has no attention layers", "its encoder has no attention layers", str(error)
+    )
     reason = (
         reason.partition("model: ")[2].rstrip(".").replace("lfattn has no row for it, and ", "")
     )

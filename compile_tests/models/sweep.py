@@ -11,6 +11,7 @@ from packaging.version import Version
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -94,7 +95,11 @@ def compile_whole(encoder, inputs):
         return True, torch.compile(encoder, fullgraph=True, backend="eager")(
             **copy.deepcopy(inputs)
         )[0]
-    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+    except (
+        torch._dynamo.exc.Unsupported,
+        torch._dynamo.exc.UserError,
+        GuardOnDataDependentSymNode,
+    ):
         torch.compiler.reset()
         return False, torch.compile(encoder, backend="eager")(**copy.deepcopy(inputs))[0]
     finally:
@@ -272,6 +277,7 @@ def check_inputs(stock, same, inputs):
                 "input_ids": ids,
                 "position_ids": torch.cat([torch.arange(3, 23), second]).repeat(2, 1),
             }
+            given |= {"use_cache": False} if "use_cache" in names else {}
             assert distance(same(**given)[:1], stock(**given)[:1]) < 1e-4
     for name in ("cache", "past_key_values"):
         with pytest.raises(ValueError, match=f"^{name} is not supported"):

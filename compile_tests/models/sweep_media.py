@@ -127,7 +127,7 @@ def examine(model_type, **changes):
     # Under a narrow window, with its own global tokens.
     is_text_like = target.family.rule == "ends"
     model = patched(window=4, **{"global_tokens": "first"} if is_text_like else {})
-    before, after = Target(model).settings().class_tokens
+    before, after = (1, 0) if is_text_like else Target(model).settings().class_tokens
     found, dense = outcome(model, inputs), Windowed(2, range(-after, before), target.heads)
     assert distance(found[:1], expected[:1]) > 1e-3, "the comparison can't see attention"
     with dense:

@@ -81,6 +81,23 @@ def test_example_is_asked_for_and_tried():
     assert_close((given, torch.get_rng_state()), (example, state))
 
 
+def test_padding_and_masked_patches_are_no_class_tokens():
+    real = (torch.arange(16_000) < 9_000).long()[None]
+    example = {"input_values": torch.randn(1, 16_000), "attention_mask": real}
+    hubert = lfattn.patch(tiny("hubert"), window=4, example=example)
+    masked = {"do_mask_input": True, "mask_type": "forecast", "num_forecast_mask_patches": [5]}
+    series = lfattn.patch(tiny("patchtst", **masked), window=4)
+    assert [x.config.lfattn["class_tokens"] for x in (hubert, series)] == [[0, 0], [1, 0]]
+
+
+def test_an_example_or_autocast_changes_no_setting():
+    example = {"attention_mask": torch.ones(1, 8), "pixel_values": torch.randn(1, 3, 8, 8)}
+    with torch.autocast("cpu"):
+        entry = lfattn.patch(tiny("dinov2_with_registers"), example=example).config.lfattn
+    assert (entry["class_tokens"], entry["full_length"]) == ([4, 0], 40)
+    assert "no weights yet" in refusal(tiny("dinov2").to("meta"))
+
+
 @pytest.mark.parametrize("model_type, size", [("whisper", 40), ("patchtst", 41)])
 def test_a_fixed_input_takes_no_larger_max_length(model_type, size):
     model = tiny(model_type)
@@ -92,7 +109,7 @@ def test_only_text_has_a_question():
     with pytest.raises(ValueError, match="'question' is for text"):
         lfattn.patch(tiny("hubert"), global_tokens="question")
     assert "no global tokens" in refusal(tiny("parakeet_encoder"), global_tokens="first")
-    assert "is for text models" in refusal(tiny("dinov2"), global_projections=True)
+    assert "models that read text alone" in refusal(tiny("dinov2"), global_projections=True)
 
 
 def test_a_mask_over_pairs_of_patches_raises():
@@ -173,6 +190,18 @@ def test_a_bias_by_offset_reaches_as_far_as_the_pattern(options):
     assert found.attention_mask.sum(1).tolist() == [37, 30]
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["hubert", "wavlm", "parakeet_ctc"])
+@torch.no_grad()
+def test_one_graph_serves_recordings_of_any_length(model_type):
+    model = lfattn.patch(recogniser(model_type), window=8)
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend="eager")
+    for stance, lengths in (("default", [41, 30]), ("fail_on_recompile", [57, 20])):
+        inputs = recordings(model_type, lengths)
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(**inputs).logits, model(**inputs).logits, **CLOSE)
+
+
 def test_wavlms_buckets_at_their_real_size():
     stock = tiny("wavlm", num_buckets=320, max_bucket_distance=800, num_hidden_layers=1)
     inputs = recordings("wavlm", [900])
@@ -225,5 +254,7 @@ def test_layoutlmv3_reads_a_short_page_as_stock_beside_a_long_one():
     with pytest.raises(ValueError, match="can't share one image"):
         model(**inputs, seq_idx=torch.arange(150).expand(2, 150) // 50)
     assert "Give max_length a number" in refusal(model, max_length="any")
+    with pytest.raises(ValueError, match="balance=True is for"):
+        lfattn.patch(model, balance=True)
     with pytest.warns(UserWarning, match="overlap=0, since an image's patches"):
         lfattn.patch(model, trained_length=32)

@@ -65,13 +65,11 @@ def test_a_patched_layer_can_be_stacked():
         assert_close(nn.TransformerEncoder(layer, 2).eval()(x, None, PADDING)[0], expected[0])
 
 
-def test_a_float_mask_is_added_and_a_causal_one_is_kept():
+def test_a_float_mask_is_added():
     stock, x, terms = encoder(), torch.randn(2, 40, 32), torch.randn(2, 40)
     model = lfattn.patch(copy.deepcopy(stock), window=4, global_tokens="none")
     band = torch.where(BAND, 0, -torch.inf)
     assert_close(model(x, None, terms), stock(x, band, terms))
-    causal = nn.Transformer.generate_square_subsequent_mask(40)
-    assert_close(model(x, causal), stock(x, causal + band))
 
 
 def test_layers_dropout_and_the_description():
@@ -99,11 +97,29 @@ def test_what_is_not_served_raises():
     assert not lfattn.describe(model).patched
 
     model, nested = lfattn.patch(encoder(), window=4), torch.nested.nested_tensor([x[0], x[1, :9]])
-    with pytest.raises(ValueError, match="no mask over pairs"):
-        model(x, ~BAND)
+    for given in ({"mask": ~BAND}, {"is_causal": True}):
+        with pytest.raises(ValueError, match="no mask over pairs"):
+            model(x, **given)
     for call in (model, lambda x: lfattn.sliding_window(x, x, x, 4)):
         with pytest.raises(TypeError, match=r"nested tensor.*segment_ids"):
             call(nested)
+
+
+def test_a_subclass_is_served_only_if_it_calls_its_attention():
+    class Scaled(nn.TransformerEncoderLayer):
+        def forward(self, src):
+            return self.self_attn(src * 2, src * 2, src)[0]
+
+    class Rotary(nn.TransformerEncoderLayer):
+        def forward(self, src):
+            parts = nn.functional.linear(src, self.self_attn.in_proj_weight).chunk(3, -1)
+            return nn.functional.scaled_dot_product_attention(*parts)
+
+    layer, x = Scaled(32, 4).eval(), torch.randn(40, 2, 32)
+    expected = layer.self_attn(x * 2, x * 2, x, attn_mask=~BAND)[0]
+    assert_close(lfattn.patch(layer, window=4, global_tokens="none")(x), expected)
+    with pytest.raises(lfattn.UnsupportedModelError, match="never called self_attn"):
+        lfattn.patch(Rotary(32, 4), window=4)
 
 
 def test_beside_a_transformers_model_it_stays_stock():
@@ -113,6 +129,5 @@ def test_beside_a_transformers_model_it_stays_stock():
 
 def test_a_torch_that_ignores_the_switch_is_an_error(monkeypatch):
     monkeypatch.setattr(torch_encoder, "_LAYER_SWITCH", "renamed")
-    torch_encoder._check_switch.cache_clear()
     with pytest.raises(RuntimeError, match=r"would skip lfattn's attention. This is torch"):
         lfattn.patch(encoder(), window=4)

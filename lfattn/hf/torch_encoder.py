@@ -1,6 +1,7 @@
 """`patch` for torch's own `nn.TransformerEncoder` and its layer, which have no config."""
 
-import functools
+import contextlib
+import copy
 from unittest.mock import Mock
 
 import torch
@@ -9,7 +10,6 @@ from transformers import PreTrainedModel
 
 from lfattn.core.dependencies import changed
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.core.first_use import shielded
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.search import holders_of
 from lfattn.hf.patching.undo import all_or_nothing
@@ -22,14 +22,14 @@ from lfattn.hf.runtime.subclass import Inputs
 # With these false, torch takes no fast path past the attention module.
 _LAYER_SWITCH, _STACK_SWITCH = "activation_relu_or_gelu", "use_nested_tensor"
 _BEFORE = "lfattn_switch"
+_REFUSAL = "lfattn can't patch this encoder: {}. Call lfattn.sliding_window in your own layer."
 
 
 def layers_in(model: object) -> list[nn.TransformerEncoderLayer]:
     """None beside a transformers model, which is then what was meant."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    if any(isinstance(x, PreTrainedModel) for x in modules):
-        return []
-    return [x for x in modules if isinstance(x, nn.TransformerEncoderLayer)]
+    found = [x for x in modules if isinstance(x, nn.TransformerEncoderLayer)]
+    return [] if any(isinstance(x, PreTrainedModel) for x in modules) else found
 
 
 def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
@@ -40,15 +40,12 @@ def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
     settings = Settings(**given)
     if settings.global_tokens not in ("ends", "first", "none"):
         raise ValueError("global_tokens must be 'ends', 'first' or 'none' for torch's own encoder.")
-    for x in (layer.self_attn for layer in found):
+    for layer, x in ((layer, layer.self_attn) for layer in found):
         is_own = subclass.stock_class(type(x)) is nn.MultiheadAttention and subclass.can_extend(x)
         if not is_own or x.in_proj_weight is None or x.bias_k is not None or x.add_zero_attn:
-            raise UnsupportedModelError(
-                "lfattn can't patch this encoder: its self_attn is not as torch builds it. Call "
-                "lfattn.sliding_window in a layer of your own instead."
-            )
+            raise UnsupportedModelError(_REFUSAL.format("its self_attn is not as torch builds it"))
+        _check_reaches_attention(layer)
     planned = [layers.planned(settings, [None] * len(found), x.self_attn.num_heads) for x in found]
-    _check_switch()
     switches = _switches(found)
     with all_or_nothing(switches):
         for module, name in switches.items():
@@ -76,16 +73,15 @@ def _switches(found: list[nn.TransformerEncoderLayer]) -> dict[nn.Module, str]:
     return {x: _STACK_SWITCH if x in stacks else _LAYER_SWITCH for x in (*stacks, *found)}
 
 
-@functools.cache
-def _check_switch() -> None:
-    def reaches_attention() -> bool:
-        with torch.device("meta"):  # so that it draws no random numbers
-            layer = nn.TransformerEncoderLayer(2, 2, 2, batch_first=True).eval()
-        layer.to_empty(device="cpu").requires_grad_(False)
-        setattr(layer, _LAYER_SWITCH, False)
-        vars(layer.self_attn)["forward"] = attention = Mock(side_effect=lambda x, *_, **__: (x,))
-        layer(torch.zeros(1, 1, 2, device="cpu"))
-        return attention.called
-
-    if not shielded(reaches_attention):
+@torch.no_grad()
+def _check_reaches_attention(layer: nn.TransformerEncoderLayer) -> None:
+    """A subclass may use the attention module's weights alone, and so may a later torch."""
+    twin = copy.deepcopy(layer, {id(x): x for x in layer.parameters()}).eval()
+    setattr(twin, _LAYER_SWITCH, False)
+    vars(twin.self_attn)["forward"] = attention = Mock(side_effect=StopIteration)
+    with contextlib.suppress(Exception):
+        twin(twin.self_attn.in_proj_weight[None, :1])
+    if not attention.called and type(layer) is nn.TransformerEncoderLayer:
         raise changed("torch", "A TransformerEncoderLayer would skip lfattn's attention")
+    if not attention.called:
+        raise UnsupportedModelError(_REFUSAL.format("in a trial, it never called self_attn"))

@@ -21,15 +21,7 @@ from lfattn.hf.models import (
     speech,
 )
 from lfattn.hf.models import own_attention as own
-from lfattn.hf.runtime.family import (
-    FAMILIES,
-    NOT_TEXT,
-    TEXT,
-    Family,
-    Reach,
-    Table,
-    configured_window,
-)
+from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Table
 from lfattn.hf.runtime.pickling import ROLES
 from lfattn.hf.runtime.subclass import Around, Inputs
 
@@ -46,7 +38,7 @@ def _flash_window(module: nn.Module) -> Reach | None:
 
 def _gemma3_window(module: nn.Module) -> Reach | None:
     is_its_own = getattr(module.config, "use_bidirectional_attention", False)
-    return _flash_window(module) if is_its_own else configured_window(module)
+    return _flash_window(module) if is_its_own else _either_side("sliding_window", module)
 
 
 def _t5gemma2_window(module: nn.Module) -> Reach | None:
@@ -273,6 +265,7 @@ REFUSED = {
     "convbert": "half of its heads are convolutions, computed inside its attention module",
     "fnet": "it has no attention",
     "funnel": "it pools its queries, so they and the keys differ in length",
+    "granite_speech5_ctc": "it attends within blocks already, with a bias of its own",
     "luke": "it uses other queries for each pairing of words and entities",
     "mra": "it approximates attention with blocks chosen from the data",
     "nllb-moe": "its expert router reads the attention mask over pairs of tokens",

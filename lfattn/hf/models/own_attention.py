@@ -33,7 +33,9 @@ def merged_attention(
 ) -> tuple[Tensor, Weights]:
     """(B, N, H * D), with the module's own dropout."""
     dropout = getattr(module, "attention_dropout", getattr(module, "dropout", 0.0))
-    share: Any = getattr(dropout, "p", getattr(dropout, "drop_prob", dropout))
+    share: Any = dropout
+    if isinstance(dropout, nn.Module):
+        share = dropout.p if hasattr(dropout, "p") else dropout.drop_prob
     query, key, value = qkv
     out, weights = attend(
         module,

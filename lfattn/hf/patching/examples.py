@@ -42,9 +42,9 @@ def candidates(target: Target) -> Iterator[Example]:
 
 
 def varied(inputs: Inputs) -> Inputs:
-    """With other values in its first floating-point tensor."""
-    name, x = next(x for x in inputs.items() if torch.is_tensor(x[1]) and x[1].is_floating_point())
-    return inputs | {name: x + _noise(x.shape).flip(-1).to(x)}
+    """With other values and the same masks. Integers stay, as the noise is under 1."""
+    data = {k: x for k, x in inputs.items() if torch.is_tensor(x) and "mask" not in k}
+    return inputs | {k: x + _noise(x.shape).to(x) ** 2 for k, x in data.items()}
 
 
 def _noise(shape: tuple[int, ...]) -> Tensor:

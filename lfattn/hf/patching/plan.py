@@ -122,8 +122,8 @@ class Plan:
         names, state = projections.names_in(module), self.target.state
         if not self.settings.global_projections:
             return {}
-        if not self.target.family.text:
-            raise self.target.refusal("global_projections=True is for text models")
+        if not self.target.family.text or self.target.family.appends:
+            raise self.target.refusal("global_projections=True is for models that read text alone")
         if not names:
             raise self.target.refusal("global_projections=True needs separate linear projections")
         if projections.has_global(module) and not (state and state.added_projections):
@@ -193,8 +193,9 @@ class Plan:
             raise self.target.refusal(f"{NO_GLOBALS}. Leave global_tokens out")
         if family.rule == "class" and rule not in ("class", "ends", "first", "none"):
             raise ValueError(f"global_tokens={rule!r} is for text. Use 'class', 'first' or 'none'.")
+        is_plain_text = family.text and not (family.causal or family.appends)
         is_bare = self.settings.full_length and isinstance(self.settings.window, int)
-        if self.settings.balance and not (is_bare and family.text and not family.causal):
+        if self.settings.balance and not (is_bare and is_plain_text):
             raise ValueError(
                 "balance=True is for a text model that was trained with full attention, and a "
                 "patch that names no pattern. Leave out either the pattern or balance."

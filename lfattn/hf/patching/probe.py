@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from lfattn.ops.op import forward_op
 _KNOWN = ("transformers.", "torch.")
 _COPY, _UNPADDED = "a patched copy", "with unpad=True, a patched copy"
 _WIDE, _NARROW = 2**30, 4
+_LEARNED_TOKENS = re.compile(r"((?<!mask_)tokens?|class_embedding)$")
 _Outcome = tuple[examples.Example, Tensor]
 
 
@@ -41,11 +43,14 @@ def verify(target: Target, example: Inputs | None) -> Findings:
     """Under a window wider than the input, the model must give what it gave before."""
     target.check_unwrapped()
     if not target.is_vouched_for and not target.family.text:
-        return _verify_sequence(target, example)
+        found = _verify_sequence(target, example)
+        with contextlib.suppress(UnsupportedModelError):  # made-up input shows the trained size
+            found = _verify_sequence(target, None) if example else found
+        return found
     if not target.is_vouched_for or (target.family.text and target.signature.is_foreign):
         _verify_text(target, example, False, _COPY)
     splits = not (target.family.vouches or target.signature.is_foreign) and _splits(target)
-    return Findings((1, 0) if target.family.rule == "ends" else (0, 0), splits=splits)
+    return Findings((1 if target.family.text else _learned_tokens(target), 0), splits=splits)
 
 
 def verify_options(target: Target, settings: Settings, example: Inputs | None) -> None:
@@ -102,8 +107,9 @@ def _splits(target: Target) -> bool:
     ids = next(examples.candidates(target)).inputs["input_ids"][:, :8]
     ids[1, :4] = ids[0, :4]
     places = torch.arange(8, device=ids.device).expand(2, 8) % 4 + target.tables.first
+    uncached = {"use_cache": False} if "use_cache" in target.signature.names else {}
     with contextlib.suppress(Exception):  # as for a model that takes none
-        out = _run(_twin(target), {"input_ids": ids, "position_ids": places})
+        out = _run(_twin(target), {"input_ids": ids, "position_ids": places} | uncached)
         return torch.allclose(out[0, :4], out[1, :4])
     return False
 
@@ -123,11 +129,18 @@ def _verify_sequence(target: Target, given: Inputs | None) -> Findings:
         with contextlib.suppress(StopIteration), _Witness(stops=True) as other:
             _run(twin, examples.varied(example.inputs))
     _compare(target, found, expected, _COPY)
-    # Class and register tokens are those that the input has no part in.
+    # The input has no part in class and register tokens, but none in padding either.
     is_read = ~torch.isclose(whole.values, other.values).all((0, 1, 3))
-    leading, trailing = (int(x.int().argmax()) for x in (is_read, is_read.flip(0)))
+    most = _learned_tokens(target)
+    leading = min(int(is_read.int().argmax()), most)
+    trailing = min(int(is_read.flip(0).int().argmax()), most - leading)
     length = whole.lengths[0] if example.is_trained_size else None
     return Findings((leading, trailing), length, example.is_only_size)
+
+
+def _learned_tokens(target: Target) -> int:
+    weights = target.encoder.named_parameters()
+    return sum(x.shape[:-1].numel() for name, x in weights if _LEARNED_TOKENS.search(name))
 
 
 def _stock_run(target: Target, twin: PreTrainedModel, given: Inputs | None) -> _Outcome:
@@ -140,6 +153,8 @@ def _stock_run(target: Target, twin: PreTrainedModel, given: Inputs | None) -> _
             return example, _run(twin, example.inputs)
         except Exception as error:
             failure = error
+    if all(x.is_meta for x in twin.parameters()) and not offload.hooks_in(twin):
+        raise target.refusal("it has no weights yet for a trial run. Load them first") from failure
     fix = "Pass example= with the keyword inputs of one short call"
     raise target.refusal(f"its input can't be made up for a trial run. {fix}") from failure
 
@@ -215,9 +230,9 @@ def _run(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     """A text's outputs at padding may differ, so a pooled one is taken for the first row alone."""
     target = Target(model)
     part = target.encoder if target.family.text or target.signature.names[0] in inputs else model
-    device = next(tensors_in(inputs)).device
+    gpus = [x.device for x in tensors_in(inputs) if x.is_cuda][:1]
     # Every run draws the same numbers, and leaves the caller's generator as it was.
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng(gpus), torch.autocast("cuda" if gpus else "cpu", enabled=False):
         out = next(tensors_in(part(**each(torch.clone, inputs)))).float()
     if not target.family.text or inputs.get("attention_mask") is None:
         return out

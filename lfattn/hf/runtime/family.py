@@ -66,7 +66,7 @@ class Family(NamedTuple):
     vouches: bool = True  # the row says all that matters, so `patch` needs no trial run
 
 
-def configured_window(module: nn.Module) -> Reach | None:
+def _configured_window(module: nn.Module) -> Reach | None:
     """As transformers' two-way mask reads `sliding_window`."""
     config, at = getattr(module, "config", None), getattr(module, "layer_idx", None)
     reach, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
@@ -75,7 +75,7 @@ def configured_window(module: nn.Module) -> Reach | None:
 
 
 # The general routes. No config says how long the recordings were: this is 30 s at 50 frames each.
-TEXT = Family(vouches=False, own_window=configured_window)
+TEXT = Family(vouches=False, own_window=_configured_window)
 NOT_TEXT = Family(
     vouches=False, text=False, rule="class", reads_padding=True, trained_length=lambda _: 1500
 )

@@ -1,13 +1,13 @@
 """The self-attention of torch's own encoder layer, in torch's conventions."""
 
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from lfattn.core.call import QKV, Call, Masks
 from lfattn.core.checks import refuse_nested
 from lfattn.core.dropout import Dropout, draw_seed
+from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime import global_tokens, score_terms
 from lfattn.hf.runtime.attention import split_heads
 from lfattn.hf.runtime.documents import Documents
@@ -21,12 +21,11 @@ _PADDING = -1e4  # and below, in an additive mask
 
 
 def around_attention(module: Any, inputs: Inputs, _: Stock) -> tuple[Tensor, None]:
-    causal, first = bool(inputs.get("is_causal")), inputs["query"]
-    refuse_nested("The input", first)
-    if inputs.get("attn_mask") is not None and not causal:
+    refuse_nested("The input", first := inputs["query"])
+    if inputs.get("attn_mask") is not None or inputs.get("is_causal") or inputs.get("need_weights"):
         raise ValueError(
-            "A patched encoder takes no mask over pairs of tokens. Leave mask= or src_mask= out: "
-            "window= sets the pattern, and src_key_padding_mask= the padding."
+            "A patched encoder takes no mask over pairs of tokens, causal or not, and gives no "
+            "weights. Leave mask=, is_causal= and need_weights= out: window= sets the pattern."
         )
     batch_dim = 0 if module.batch_first else 1
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
@@ -37,21 +36,17 @@ def around_attention(module: Any, inputs: Inputs, _: Stock) -> tuple[Tensor, Non
         qkv.append(split_heads(x, module.num_heads))
 
     # True, or very negative, at padding. Other values are added to the keys' scores.
-    mask, real = inputs.get("key_padding_mask"), None
+    mask, real, terms = inputs.get("key_padding_mask"), None, None
     if mask is not None:
-        mask = mask.view(-1, mask.shape[-1])
-        mask = mask if mask.is_floating_point() else mask * _PADDING
-        real = mask > _PADDING / 2
-    documents, pattern = Documents(qkv[0][:, 0], real, None), layers_of(module)[0].pattern
-    assert pattern is not None
-    is_global = global_tokens.by_rule({}, documents, getattr(module, SETTINGS))
+        mask = (mask if mask.is_floating_point() else mask * _PADDING).view(-1, mask.shape[-1])
+        terms = mask.where(real := mask > _PADDING / 2, 0)
+    settings, pattern = getattr(module, SETTINGS), cast(Pattern, layers_of(module)[0].pattern)
+    is_global = global_tokens.by_rule({}, Documents(qkv[0][:, 0], real, None), settings)
     share = module.dropout if module.training else 0.0
     dropout = Dropout(share, draw_seed(first.device)) if share > 0 else None
-    call = Call(QKV(*qkv), pattern._replace(causal=causal), Masks(real, is_global), dropout=dropout)
-    if mask is not None and real is not None:
-        terms = mask.where(real, 0)
-        if on_gpu(terms) or not can_read(terms) or terms.any():
-            call = score_terms.added(call, torch.ones_like(real[:1, :1]), terms / call.score_scale)
+    call = Call(QKV(*qkv), pattern, Masks(real, is_global), dropout=dropout)
+    if terms is not None and (on_gpu(terms) or not can_read(terms) or terms.any()):
+        call = score_terms.added(call, terms.new_ones(1, 1), terms / call.score_scale)
     out = compute(call)[0].transpose(1, 2).flatten(2)
     out = nn.functional.linear(out, module.out_proj.weight, module.out_proj.bias)
     return out[0] if first.dim() == 2 else out.movedim(0, batch_dim), None
