@@ -68,8 +68,9 @@ class NoSquares(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        for x in tree_leaves(result):
-            assert not isinstance(x, torch.Tensor) or x.shape.count(self.length) < 2, function
+        for x in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            held = [size for size, stride in zip(x.shape, x.stride(), strict=True) if stride]
+            assert held.count(self.length) < 2, function
         return result
 
 

@@ -112,10 +112,10 @@ def test_only_text_has_a_question():
     assert "models that read text alone" in refusal(tiny("dinov2"), global_projections=True)
 
 
-def test_a_mask_over_pairs_of_patches_raises():
-    model = lfattn.patch(tiny("dinov2"), window=4)
+def test_a_mask_over_pairs_of_frames_raises():
+    model = lfattn.patch(tiny("qwen2_audio_encoder"), window=4)
     with pytest.raises(ValueError, match="mask over pairs of tokens"):
-        model(torch.randn(1, 3, 24, 24), attention_mask=torch.ones(1, 1, 37, 37).tril().bool())
+        model(torch.randn(1, 128, 80), attention_mask=torch.ones(1, 1, 40, 40).tril().log())
 
 
 def test_a_masked_autoencoders_decoder_stays_stock(tmp_path):
@@ -191,7 +191,10 @@ def test_a_bias_by_offset_reaches_as_far_as_the_pattern(options):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model_type", ["hubert", "wavlm", "parakeet_ctc"])
+# In older releases of transformers, the stock code of the last two breaks the graph.
+@pytest.mark.parametrize(
+    "model_type", ["parakeet_ctc", *["hubert", "wavlm"] * (not sweep.IS_OLDER)]
+)
 @torch.no_grad()
 def test_one_graph_serves_recordings_of_any_length(model_type):
     model = lfattn.patch(recogniser(model_type), window=8)

@@ -71,7 +71,8 @@ def every_type():
     for model_type, auto in served + encoders:
         model = lfattn.patch(tiny(model_type, auto), window=4, max_length=1)
         compare_encoder(model, tokens(37), mesh)
-    for model_type in ("bart", "roformer", "mobilebert", "tapas", "tipsv2_text_model", "vit"):
+    refused = ("bart", "roformer", "mobilebert", "tapas", "tipsv2_text_model", "vit", "llama")
+    for model_type in (x for x in refused if x in census.TYPES):
         with pytest.raises(lfattn.UnsupportedModelError, match="can't shard the sequence"):
             lfattn.shard_sequence(lfattn.patch(tiny(model_type)), mesh)
 

@@ -45,8 +45,9 @@ class _Slice(NamedTuple):
 
     @staticmethod
     def of(mesh: DeviceMesh, length: int) -> "_Slice":
-        size, start = Shard.local_shard_size_and_offset(length, mesh.size(), mesh.get_local_rank())
-        return _Slice(mesh, start, size, length)
+        most = -(-length // mesh.size())  # as `Shard` cuts, whose method torch 2.11 can't compile
+        start = min(most * mesh.get_local_rank(), length)
+        return _Slice(mesh, start, min(most, length - start), length)
 
     def cut(self, x: Tensor) -> Tensor:
         """Stock layers can't run on no tokens, so a rank with none runs on the last, in vain."""
