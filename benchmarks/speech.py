@@ -32,7 +32,8 @@ _SENTENCE = re.compile(r"^([\w/-]+): ([A-Za-z ,.'?!-]{40,})$", re.MULTILINE)
 
 def joined(folder: Path, transcripts: Path, seconds: float) -> tuple[Any, str]:
     """The clips end to end, and their words. `transcripts` has a line "name: words" for each."""
-    sounds, texts = [], []
+    sounds: list[Any] = []
+    texts = []
     for name, words in _SENTENCE.findall(transcripts.read_text(encoding="utf-8")):
         if sum(map(len, sounds)) < seconds * _RATE and (path := folder / f"{name}.wav").exists():
             rate, samples = wavfile.read(path)
