@@ -66,4 +66,4 @@ def _shapes(name: str, config: PreTrainedConfig) -> list[tuple[tuple[Any, ...], 
         "input_values": [((1, get("max_length"), bins), 0), *waves],
         "input_features": [(clip, 0), ((2, _FRAMES, bins), _FRAMES), ((2, bins, _FRAMES), _FRAMES)],
         "past_values": [((1, get("context_length"), get("num_input_channels")), 0)],
-    }.get(name.removesuffix("_videos"), [])
+    }.get("pixel_values" if name == "pixel_values_videos" else name, [])

@@ -18,7 +18,8 @@ from lfattn.hf.runtime.input_checks import TWO_WAY
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import Layer, layers_of, state_of
 
-_INPUTS = {"input_ids", "input_features", "input_values", "past_values", "pixel_values"}
+_INPUTS = {"input_ids", "input_features", "input_values", "past_values"}
+_INPUTS |= {"pixel_values", "pixel_values_videos"}
 # The general route for text reads the first of these.
 _WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
 
@@ -154,11 +155,9 @@ class Target:
         found, attention = side, set(self.attention)
         for name, module in side.named_modules():
             forwards = (subclass.signature_of(cls.forward) for cls in subclass.forwards_of(module))
-            if not unwrapped(name) or (
-                attention
-                and attention <= set(module.modules())
-                and any(x.removesuffix("_videos") in _INPUTS for f in forwards for x in f.names)
-            ):
+            holds_all = attention and attention <= set(module.modules())
+            arguments = (x for forward in forwards for x in forward.names)
+            if not unwrapped(name) or (holds_all and not _INPUTS.isdisjoint(arguments)):
                 found = module
         return found
 
