@@ -1,12 +1,17 @@
 """Are users' files read as they were meant, or refused with the place and the cause?"""
 
-import pytest
+import json
 
-from examples.classification import classes_in
+import pytest
+from transformers import BertConfig
+
+from examples.classification import labels
+from examples.classification.labels import classes_in
 from examples.common.tables import read_table
 from examples.common.text import read_text
 from examples.coreference import conll
-from examples.question_answering import COLUMNS, answer_range
+from examples.question_answering import files as questions
+from examples.tagging import files as tagged
 
 ROWS = [('Café, "so"; good\nand more', "1"), ("NA", "007")]
 CSV = 'text,label\n"Café, ""so""; good\nand more",1\nNA,007\n'
@@ -92,13 +97,167 @@ def test_labels_that_look_alike_are_one_class(tmp_path):
 )
 @pytest.mark.parametrize("comma", [",", ", "])
 def test_answer_start_picks_the_second_anna(tmp_path, row, comma):
-    header = comma.join([*COLUMNS, "Answer Start"])
+    header = comma.join([*questions.COLUMNS, "Answer Start"])
     (tmp_path / "data").write_bytes(f"{header}\r\n{row}\r\n".encode())
-    (found,) = read_table(tmp_path / "data", None, COLUMNS, ["answer_start"])
-    start = found["context"].rindex("Anna")
-    assert answer_range(found) == (start, start + 4)
-    with pytest.raises(ValueError, match=r"line 2: .* at answer_start 2, but at [01]\."):
-        answer_range(found | {"answer_start": "2"})
+    (found,) = questions.read(tmp_path / "data", None)
+    start = found.context.rindex("Anna")
+    assert questions.locate(found, found.answers[0]) == ((start, start + 4), False)
+    assert found.written[slice(*found.as_written((start, start + 4)))] == "Anna"
+    assert found.as_written((start, start + 4))[0] == found.written.rindex("Anna")
+
+
+CONTEXT = "In 1987 Anna was 19.\r\nMuch later, in a far town, Anna met Anna Lee."
+ASKED = [
+    ("a", [("19", 17), ("was 19", 13)]),
+    ("b", []),
+    ("c", [("far town", 42)]),  # 3 too far on
+    ("d", [("Anna", 10)]),  # 2 too far on, and far from the others
+    ("e", [("Anna", 53)]),  # between two
+    ("f", [("Bob", 0), ("Lee", 63)]),
+    ("g", [("Bob", 0)]),
+]
+
+
+def nested():
+    qas = [
+        {
+            "id": name,
+            "question": "Who?",
+            "answers": [{"text": x, "answer_start": y} for x, y in own],
+        }
+        for name, own in ASKED
+    ]
+    return {"version": "2", "data": [{"paragraphs": [{"qas": qas, "context": CONTEXT}]}]}
+
+
+def flat():
+    for name, own in ASKED:
+        answers = {"text": [x for x, _ in own], "answer_start": [x for _, x in own]}
+        yield json.dumps({"id": name, "question": "Who?", "context": CONTEXT, "answers": answers})
+
+
+@pytest.mark.parametrize(
+    "content", [json.dumps(nested()), json.dumps(nested(), indent=2), "\n".join(flat())]
+)
+def test_squad_with_several_answers_none_and_wrong_offsets(tmp_path, content):
+    (tmp_path / "data").write_text(content, "utf-8-sig")
+    found = questions.read(tmp_path / "data", None)
+    assert [(x.id, [(y.text, int(y.start)) for y in x.answers]) for x in found] == ASKED
+    kept, (mended, skipped) = questions.lessons(found)
+    assert {x.id: span and x.as_written(span) for x, span in kept} == {
+        "a": (17, 19),
+        "b": None,
+        "c": (39, 47),
+        "d": (8, 12),
+        "f": (63, 66),
+    }
+    assert mended.startswith("Mended 2 of 6 answers")
+    assert skipped.startswith("2 of 6 answers are not in their context")
+    with pytest.raises(ValueError, match=r"2 of 3 answers .* 'Anna', at .*(qas\[4\]|line 5)"):
+        questions.lessons(found[4:])
+    assert questions.locate(found[0], questions.Answer("19", "")) == ((17, 19), False)
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ('"version": "2",', '"version": "2"', "data, line 1, column 17: Expecting ','"),
+        ('"context"', '"text"', r"data\[0\].paragraphs\[0\] is not in SQuAD's layout .*'context'"),
+        ('"id": "c", "question"', '"query"', r"qas\[2\]: column 'question' is empty or missing"),
+        ('"text": "Lee"', '"text": ""', r"qas\[5\]: column 'text' is empty"),
+    ],
+)
+def test_bad_squad_names_the_place(tmp_path, old, new, message):
+    (tmp_path / "data").write_text(json.dumps(nested()).replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        questions.read(tmp_path / "data", None)
+
+
+def labelled(tmp_path, cells):
+    lines = (json.dumps({"text": "a", "label": x}) for x in cells)
+    (tmp_path / "data").write_text("\n".join(lines))
+    return read_table(tmp_path / "data", None, ["text", "label"], lists=["label"])
+
+
+@pytest.mark.parametrize(
+    "cells, problem, targets",
+    [
+        ([3, 1, 2.0], "single-label", [2, 0, 1]),
+        (["Arts, old", "Science, new"], "single-label", [0, 1]),
+        (["[none]", "some"], "single-label", [0, 1]),
+        ([0.5, 4, "-1e-1"], "regression", [0.5, 4, -0.1]),
+        (["0,5", "4", "3,25"], "regression", [0.5, 4, 3.25]),
+        (["a;b", "b; a", "b", ""], "multi-label", [[1, 1], [1, 1], [0, 1], [0, 0]]),
+        (["a, b", "b"], "multi-label", [[1, 1], [0, 1]]),
+        (["a, c|b", "b|a, c"], "multi-label", [[1, 1], [1, 1]]),
+        ([["it's", "b"], [], ["b"]], "multi-label", [[1, 1], [0, 0], [1, 0]]),
+        (["['a' 'b']", '["b"]'], "multi-label", [[1, 1], [0, 1]]),
+        ([[0, 7], [7]], "multi-label", [[1, 1], [0, 1]]),
+    ],
+)
+def test_kinds_of_labels(tmp_path, cells, problem, targets):
+    table = labelled(tmp_path, cells)
+    assert labels.problem_in(table["label"], BertConfig()) == problem
+    assert labels.targets(table, "label", problem, classes_in(table, "label", problem)) == targets
+
+
+@pytest.mark.parametrize(
+    "cells, problem, message",
+    [
+        (["1,2", "2,1", "1"], None, "may be numbers, or lists of classes"),
+        ([[0, 1, 0], [1, 1, 0]], None, r"line 1: \[0, 1, 0\] has a 0 or a 1 for each class"),
+        (["a", ""], None, "line 2: column 'label' is empty"),
+        ([["a"], ["b"]], "single-label", "line 1: column 'label' holds a list"),
+        ([1.5, "1,200"], "regression", "line 2: label '1,200' is not a number"),
+        ([1.5, 2.5, 3.5, "n/a"], None, "line 4: label 'n/a' is not a number"),
+        ([1.5, "inf"], "regression", "line 2: label 'inf' is not a number"),
+    ],
+)
+def test_doubtful_labels_are_refused(tmp_path, cells, problem, message):
+    table = labelled(tmp_path, cells)
+    with pytest.raises(ValueError, match=message):
+        problem = problem or labels.problem_in(table["label"], BertConfig())
+        labels.targets(table, "label", problem, classes_in(table, "label", problem))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "-DOCSTART- -X- O\n\nAnn N B-PER\nLee N I-PER\n\nBo N B-PER\n-DOCSTART- -X- O\n\n# S O\n",
+        "Ann I-PER\nLee I-PER\n\nBo I-PER\n\n-DOCSTART- O\n\n# O\n\n-DOCSTART- O\n",
+        "# id = 1\r\nAnn\tB-PER\r\nLee\tL-PER\t\r\n \r\nBo\tU-PER\r\n-DOCSTART-\r\n#\tO",
+    ],
+)
+def test_tagged_words(tmp_path, content):
+    (tmp_path / "data").write_bytes(content.encode())
+    first, second = tagged.read(tmp_path / "data", None, 1, 0)
+    assert (first.words, second.words) == (["Ann", "Lee", "Bo"], ["#"])
+    assert list(first.entities(first.tags)) == [(0, 2, "PER"), (2, 3, "PER")]
+
+
+def test_without_borders_a_blank_line_ends_a_document(tmp_path):
+    (tmp_path / "data").write_text("1\tNew York\tN\t_\n2\tsleeps\tV\t_\n\n1\tNo\tX\t_\n")
+    found = tagged.read(tmp_path / "data", None, 2, 3)
+    assert [(x.words, x.tags) for x in found] == [
+        (["New York", "sleeps"], ["N", "V"]),
+        (["No"], ["X"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("a O\nNew York B-LOC\nb O", "data, line 2 has 3 columns, and most lines have 2"),
+        ("a\nb", "data has 1 columns"),
+        ("This is plain prose.", "data has 1 lines with a word"),
+        ("1 a O\n2 b O", "every word is a number.*--word-column"),
+        ("a B-X\nb 0", "data, line 2: '0' is among tags of entities"),
+    ],
+)
+def test_bad_tagged_words_name_the_place(tmp_path, content, message):
+    (tmp_path / "data").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        tagged.read(tmp_path / "data", None, 1, 0)
 
 
 @pytest.mark.parametrize("d", ",;\t")
@@ -178,6 +337,34 @@ def test_conll_is_read_and_written_back(tmp_path):
     assert "".join(conll.written(x, x.entities) for x in (first, second)) == CONLL
 
 
+SISTER = ["Then", "her", "sister", "left"]
+
+
+@pytest.mark.parametrize(
+    "layout, marks",
+    [
+        ("story\t0\t{}\t{}\t_\t_\t{}", ["", "(1|(2)", "1)", ""]),  # LitBank
+        ("{}\t{}\t{}", ["_", "(1(2)", "1)", "_"]),  # OntoGUM
+        ("{}\t{}\t{}", ["_", "(person-1(person-2)", "person-1)", "_"]),  # GUM
+        ("story\t0\t{}\t{}\t{}\t", ["-", "(1|(2)", "1)", "-"]),
+    ],
+)
+def test_published_conll_layouts_in_a_folder(tmp_path, layout, marks):
+    for name in ("a.conll", "b.v4_gold_conll"):
+        (tmp_path / name).write_text("\n".join(map(layout.format, range(4), SISTER, marks)))
+    expected = (SISTER, {(1, 1): 2, (1, 2): 1})
+    assert [(x.words, x.entities) for x in conll.read(tmp_path)] == [expected] * 2
+    first = conll.read(tmp_path)[0]
+    (tmp_path / "a.conll").write_text(conll.written(first, {(0, 0): 12, (2, 3): 12}))
+    assert conll.read(tmp_path)[0].entities == {(0, 0): 12, (2, 3): 12}
+
+
+@pytest.mark.parametrize("layout", ["{1}", "{} {}", "{1}\t-", "a 0 {} {}", "a\t0\t{}\t{}\t_\t"])
+def test_conll_without_mentions(tmp_path, layout):
+    (tmp_path / "data").write_text("\n".join(map(layout.format, range(4), SISTER)))
+    assert conll.read(tmp_path / "data", labelled=False)[0].words == SISTER
+
+
 def test_conll_with_spaces_in_its_cells_and_borders(tmp_path):
     lines = ["# begin document", "my doc\t0\t0\tNew York\t(1)", "my doc\t0\t1\tsleeps\t-"]
     (tmp_path / "data").write_text("\n".join([*lines, "# end document", "", "It (1)"]))
@@ -189,6 +376,7 @@ def test_conll_with_spaces_in_its_cells_and_borders(tmp_path):
     [
         ("1)|1)", "1)", r"line 2: mention \(1 is never closed"),
         ("VBD  -", "VBD  2)", r"line 7: 2\) closes a mention that was never opened"),
+        ("VBD  -", "VBD  2", "line 7: the last column is '2'"),
         ("VBD  -", "VBD  O", "line 7: the last column is 'O'"),
         ("VBD  -", "VBD", "line 7 has 5 columns, and the line above has 6"),
         ("1 left", "1 got away", "line 7 has 7 columns, and the line above has 6"),

@@ -9,16 +9,24 @@ import types
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoTokenizer, BertConfig, RobertaConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BertConfig,
+    RobertaConfig,
+)
 
 import lfattn
 from compile_tests.support.ranks import on_ranks
-from examples import classification, make_task, masked_lm, question_answering
+from examples import classification, make_task, masked_lm, question_answering, tagging
 from examples.character_lm import __main__ as character_lm
 from examples.character_lm.model import CharacterModel
 from examples.character_lm.presets import PRESETS, Preset
 from examples.coreference import __main__ as coreference
 from examples.coreference import conll
+from examples.question_answering import files as questions
 from lfattn.hf.runtime import attention
 
 WORDS = "one two small large water stone house river walks finds keeps under over with and".split()  # noqa: SIM905
@@ -50,6 +58,15 @@ def run(recipe, *arguments):
 def on_task(files, task, out, steps, rate=3e-3):
     data = ["--train", files / f"{task}-train", "--eval", files / f"{task}-eval", "--out", out]
     return [*data, "--model", files / "model", "--max-steps", steps, "--learning-rate", rate]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def lines_of(path):
+    return list(map(json.loads, path.read_text().splitlines()))
 
 
 def last_log(checkpoint):
@@ -117,6 +134,122 @@ def test_classification_needs_the_whole_document(files, tmp_path, capsys):
     assert "60 of 60 documents are cut to 512" in capsys.readouterr().out
 
 
+def short_task(path, labels):
+    return write(path, [{"text": x, "label": y} for x, y in zip(WORDS, labels, strict=False)])
+
+
+def classifier(files, folder, names, **settings):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        files / "model", id2label=dict(enumerate(names)), **settings
+    )
+    model.save_pretrained(shutil.copytree(files / "model", folder))
+    return model.classifier.out_proj.weight.detach()
+
+
+@pytest.mark.parametrize(
+    "labels, classes, kept",
+    [
+        (["ham", "spam"], ["spam", "ham"], 2),
+        (["HAM", "SPAM"], ["SPAM", "HAM"], 2),
+        ([1, 0], ["0", "1"], 2),
+        (["ham", "eggs"], ["spam", "ham", "eggs"], 2),
+        (["yes", "no"], ["no", "yes"], 0),
+    ],
+)
+def test_training_further_keeps_each_class_on_its_row(files, tmp_path, labels, classes, kept):
+    before = classifier(files, tmp_path / "start", ["spam", "ham"])
+    data, out = short_task(tmp_path / "data", labels), tmp_path / "out"
+    options = ["--train", data, "--eval", data, "--out", out, "--max-steps", 1]
+    run(classification, *options, "--model", tmp_path / "start", "--learning-rate", 0)
+    assert list(AutoConfig.from_pretrained(out).id2label.values()) == classes
+    after = load_file(out / "model.safetensors")["classifier.out_proj.weight"]
+    assert (after[:2] == before).all(1).tolist() == [bool(kept)] * 2
+
+
+def test_resuming_takes_the_checkpoints_order_of_classes(files, tmp_path):
+    """Earlier releases sorted them, whatever the model's order was."""
+    classifier(files, tmp_path / "start", ["ham", "spam"])
+    data, out = short_task(tmp_path / "data", ["spam", "ham"]), tmp_path / "out"
+    options = ["--train", data, "--eval", data, "--out", out, "--model", tmp_path / "start"]
+    run(classification, *options, "--max-steps", 1)
+    shutil.rmtree(tmp_path / "start")
+    classifier(files, tmp_path / "start", ["spam", "ham"])
+    run(classification, *options, "--max-steps", 2, "--resume")
+    assert AutoConfig.from_pretrained(out).id2label == {0: "ham", 1: "spam"}
+
+
+@pytest.mark.parametrize(
+    "start, problem, labels",
+    [
+        ("abc", "multi_label_classification", [0.5, -1, 1.5, 0]),
+        ("a", "regression", [["x"], ["x", "y"], [], ["y"]]),
+        ("abc", "multi_label_classification", ["x", "y", "z", "x"]),
+    ],
+)
+def test_each_problem_learns_from_another_ones_model(files, tmp_path, start, problem, labels):
+    classifier(files, tmp_path / "start", start, problem_type=problem, initializer_range=0.2)
+    data, out = short_task(tmp_path / "data", labels), tmp_path / "out"
+    options = ["--train", data, "--eval", data, "--out", out, "--model", tmp_path / "start"]
+    options += ["--max-steps", 80, "--learning-rate", 0.01, "--per-device-train-batch-size", 4]
+    result = run(classification, *options)
+    new = write(tmp_path / "new", [{"id": x, "text": x} for x in WORDS[:4]])
+    predict = ["--model", out, "--predict", new, tmp_path / "found"]
+    assert run(classification, *predict, "--eval", data) == result
+    found = lines_of(tmp_path / "found")
+    assert [(x["row"], x["id"]) for x in found] == list(enumerate(WORDS[:4]))
+    if isinstance(labels[0], float):
+        assert result < 0.1
+        assert [x["score"] for x in found] == pytest.approx(labels, abs=0.2)
+    else:
+        assert result == 1
+        assert [x.get("labels", x.get("label")) for x in found] == labels
+    with pytest.raises(ValueError, match=r"can't make .*found\. Name a new file"):
+        run(classification, *predict)
+
+
+def test_accuracy_can_hide_a_rare_class_and_f1_does_not():
+    found = types.SimpleNamespace(predictions=[[1.0, -1, -1]] * 4, label_ids=[0, 0, 0, 1])
+    expected = {"accuracy": 3 / 4, "f1": 3 / 7}
+    assert classification.measure("single-label", found) == pytest.approx(expected)
+    found.label_ids = [[1, 0, 0]] * 3 + [[0, 1, 0]]
+    expected["micro_f1"] = 3 / 4
+    assert classification.measure("multi-label", found) == pytest.approx(expected)
+
+
+def test_a_model_that_cannot_answer_is_refused(files, tmp_path):
+    data = short_task(tmp_path / "data", ["LABEL_0"] * 2)
+    with pytest.raises(ValueError, match="not trained for this task: it has no classifier"):
+        run(classification, "--model", files / "model", "--predict", data, tmp_path / "found")
+    classifier(files, tmp_path / "scorer", ["LABEL_0"])
+    with pytest.raises(ValueError, match="line 1: label 'LABEL_0' is not a number"):
+        run(classification, "--model", tmp_path / "scorer", "--eval", data)
+
+
+@pytest.mark.parametrize("how", [["--window", 16], ["--stock", "--length", 40, "--overlap", 9]])
+def test_tagging_learns_and_places_its_entities(files, tmp_path, how):
+    words = [*WORDS * 3, "\xad", "Ostrey", "lighthouse", *WORDS * 2, "Halvern"]
+    tags = {"Ostrey": "B-LOC", "lighthouse": "I-LOC", "Halvern": "B-PER"}
+    documents = [words, words[30:], words[11:]]
+    for name, line in (("data", "{} {}\n"), ("new", "{}\n")):
+        blocks = ("".join(line.format(x, tags.get(x, "O")) for x in own) for own in documents)
+        (tmp_path / name).write_text("\n".join(blocks), "utf-8")
+    options = ["--train", tmp_path / "data", "--eval", tmp_path / "data", "--out", tmp_path / "out"]
+    options += ["--model", files / "model", "--max-steps", 60, "--learning-rate", 0.01]
+    assert run(tagging, *options, *how, "--predict", tmp_path / "new", tmp_path / "found") == (1, 1)
+    found, written = lines_of(tmp_path / "found"), (tmp_path / "new").read_text("utf-8").split("\n")
+    expected = [("Ostrey lighthouse", "LOC"), ("Halvern", "PER")] * 3
+    assert [(x["text"], x["label"]) for x in found] == expected
+    for one in found:
+        assert documents[one["row"]][one["start"] : one["end"]] == one["text"].split()
+        assert written[one["line"] - 1] == one["text"].split()[0]
+        assert 0.5 < one["score"] <= 1
+
+
+def test_entity_f1_counts_whole_entities():
+    true = tagging.Document(list("abcd"), ["I-X", "I-X", "O", "I-Y"], [1, 2, 3, 4])
+    assert tagging.measure([true], [["I-X", "O", "O", "I-Y"]], whole=True) == (3 / 4, 1 / 2)
+
+
 def test_resuming_is_exact_even_from_old_weight_names(files, tmp_path):
     sizes = {"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 8}
     AutoModel.from_config(BertConfig(vocab_size=50265, **sizes)).save_pretrained(tmp_path / "bert")
@@ -181,20 +314,41 @@ def test_question_answering_learns(files, tmp_path, how, monkeypatch):
 
 def test_the_questions_tokens_are_global_and_answers_are_placed(files):
     tokenizer = AutoTokenizer.from_pretrained(files / "model", model_max_length=4096)
-    columns = question_answering.COLUMNS
-    table = question_answering.read_table(files / "questions-eval", None, columns, ["answer_start"])
-    for row, one in zip(table, question_answering.passes(table, tokenizer, 0, True), strict=True):
+    for asked, span in questions.lessons(questions.read(files / "questions-eval", None))[0]:
+        (row,) = question_answering.passes(asked, tokenizer, 0)
+        one = question_answering.with_answer(row, span)
         ids = torch.tensor(one["input_ids"])
         assert one["start_positions"] > 512
         answer = ids[one["start_positions"] : one["end_positions"] + 1]
-        assert tokenizer.decode(answer).strip() == row["answer"]
+        assert tokenizer.decode(answer).strip() == asked.answers[0].text
         chosen = ids[torch.tensor(one["global_attention_mask"]) == 1]
-        assert tokenizer.decode(chosen) == "<s>" + row["question"]
-    assert question_answering.scores("The red, old mill", "red mill") == (0, 0.8)
-    age = {"context": "In 1987 he was 19.", "answer": "19", "answer_start": ""}
-    assert question_answering.answer_range(age) == (15, 17)
-    with pytest.raises(ValueError, match=r"line 60: the context doesn't have .* at answer_start 0"):
-        question_answering.answer_range(row | {"answer_start": "0"})
+        assert tokenizer.decode(chosen) == "<s>" + asked.text
+    assert question_answering.scores("The red, old mill", "a barn", "red mill") == (0, 0.8)
+    assert (question_answering.scores(""), question_answering.scores("mill")) == ((1, 1), (0, 0))
+
+
+def test_a_reader_keeps_long_answers_and_none_from_its_training(files, tmp_path, capsys):
+    answer = f"red {'on ' * 40}café"
+    rows = [
+        {"question": "Which?", "context": f"and\r\n{'so ' * at}{text} so", "answers": own}
+        for at in range(4)
+        for text, own in ((answer, [answer]), ("on on", []))
+    ]
+    data, out = write(tmp_path / "data", rows), tmp_path / "out"
+    options = ["--train", data, "--eval", data, "--out", out, "--model", files / "model"]
+    options += ["--max-steps", 80, "--learning-rate", 0.01, "--per-device-train-batch-size", 8]
+    assert run(question_answering, *options) == (1, 1)
+    new = write(tmp_path / "new", [{"question": "Which?", "context": x["context"]} for x in rows])
+    run(question_answering, "--model", out, "--predict", new, tmp_path / "found")
+    for row, one in zip(rows, lines_of(tmp_path / "found"), strict=True):
+        assert one["start"] == (row["context"].index("red") if row["answers"] else None)
+        assert one["answer"] == "".join(row["answers"])
+        assert 0.25 < one["score"] <= 1
+    limits = ["--longest-answer", 30, "--no-allow-no-answer"]
+    assert run(question_answering, "--model", out, "--eval", data, *limits)[0] == 0
+    printed = capsys.readouterr().out
+    assert "4 of --eval's answers are longer" in printed
+    assert "4 of --eval's questions have no answer" in printed
 
 
 def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
@@ -210,7 +364,12 @@ def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
     far = [coreference.pairs([x.entities for x in side], 513) for side in (true, guessed)]
     assert len(far[0]) == 180
     assert len(far[0] & far[1]) > 150
-    assert run(coreference, *task[2:6], "--resume") == found
+    (tmp_path / "new").write_text("\n".join(true[0].words))
+    predict = ["--predict", tmp_path / "new", tmp_path / "found"]
+    assert run(coreference, *task[2:6], "--resume", *predict) == found
+    mentions = lines_of(tmp_path / "found")
+    assert {(x["start"], x["end"] - 1): x["entity"] for x in mentions} == guessed[0].entities != {}
+    assert all(0 < x["score"] <= 1 for x in mentions)
 
 
 MINUTE = Preset(

@@ -4,29 +4,33 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import HfArgumentParser, TrainingArguments
+from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 import lfattn
 from examples.common import text
 
 _SAVED = "recipe.json"
-_MAY_CHANGE = {"train", "eval", "out", "resume", "encoding", "eval_tokens", "eval_characters"}
+_MAY_CHANGE = {"train", "eval", "predict", "out", "resume", "encoding"}
+_MAY_CHANGE |= {"eval_tokens", "eval_characters"}
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, predicts: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
         epilog="Other options go to TrainingArguments, such as --learning-rate and --max-steps.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--eval", type=Path, required=True, help="the file to evaluate on")
+    parser.add_argument("--eval", type=Path, required=not predicts, help="the file to evaluate on")
+    if predicts:
+        about = "a file that needs no labels, and a new file for the predictions"
+        parser.add_argument("--predict", type=Path, nargs=2, metavar=("IN", "OUT"), help=about)
     parser.add_argument("--train", type=Path, help="the file to train on; needs --out")
     parser.add_argument("--out", type=Path, help="a new folder for checkpoints and results")
     parser.add_argument("--resume", action="store_true", help="go on from --out's last checkpoint")
@@ -41,6 +45,15 @@ def parse(
     options, rest = parser.parse_known_args(arguments)
     if (options.train or options.resume) and not options.out:
         parser.error("--train and --resume need --out, a folder for the checkpoints")
+    if predict := getattr(options, "predict", None):
+        if predict[1].exists() or not (
+            predict[1].parent.is_dir() or predict[1].parent == options.out
+        ):
+            raise ValueError(
+                f"--predict can't make {predict[1]}. Name a new file, in a folder that exists."
+            )
+    elif not options.eval:
+        parser.error("pass --eval, --predict, or both")
     if options.resume:
         options = _as_before(parser, arguments, options.out)
     trainer_parser = HfArgumentParser(TrainingArguments, usage=argparse.SUPPRESS)  # type: ignore[arg-type]
@@ -83,6 +96,18 @@ def _as_before(
             flag = "--" + name.replace("_", "-")
             raise ValueError(f"{out} was started with {flag} {value}. Leave {flag} out to resume.")
     return options
+
+
+def row_of(index: int, name: str) -> dict[str, Any]:
+    """The start of a prediction, by which to find its input."""
+    return {"row": index} | ({"id": name} if name else {})
+
+
+def write_predictions(trainer: Trainer, path: Path, lines: Sequence[dict[str, Any]]) -> None:
+    if trainer.is_world_process_zero():
+        with path.open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(x, ensure_ascii=False) + "\n" for x in lines)
+        print(f"Wrote {len(lines)} predictions to {path}")
 
 
 def take_checkpointing(training: TrainingArguments) -> bool:

@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 
 
 class Row(NamedTuple):
-    line: int
+    place: str  # for messages
     cells: list[Cell]
 
 
@@ -47,9 +47,10 @@ def csv_rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
         if _names_all(record.cells, needed):  # again in joined files, perhaps in another order
             header, is_spaced = record.cells, any(x.startswith(" ") for x in written[1:])
         elif any(map(str.strip, written)):
-            _check_width(f"{path}, line {record.line}", header, written, min(widths), delimiter)
+            place = f"{path}, line {record.line}"
+            _check_width(place, header, written, min(widths), delimiter)
             values = record.cells if is_spaced else written
-            yield Row(record.line, list(map(Cell, header, values, written)))
+            yield Row(place, list(map(Cell, header, values, written)))
 
 
 def _check_width(

@@ -24,7 +24,9 @@ def use_trained(options: argparse.Namespace) -> None:
         options.model = str(options.out)
 
 
-def load(options: argparse.Namespace, head: Any, global_tokens: str, **settings: Any) -> Any:
+def load(
+    options: argparse.Namespace, head: Any, global_tokens: str, needs_head: bool = False
+) -> Any:
     """The model, and a tokenizer whose `model_max_length` is the length to use."""
     if options.length is not None and options.length < 8:
         raise ValueError(f"--length must be at least 8 tokens, got {options.length}.")
@@ -32,7 +34,12 @@ def load(options: argparse.Namespace, head: Any, global_tokens: str, **settings:
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     if options.stock and (saved or options.window or options.trained_length):
         raise ValueError("--stock takes no --window or --trained-length, and no converted model.")
-    model = head.from_pretrained(options.model, **settings)
+    model, report = head.from_pretrained(options.model, output_loading_info=True)
+    if needs_head and report["missing_keys"]:
+        raise ValueError(
+            f"{options.model} was not trained for this task: it has no "
+            f"{min(report['missing_keys'])}. Pass --train, or another --model."
+        )
 
     if options.stock:
         limit = min(tokenizer.model_max_length, model.config.max_position_embeddings)

@@ -16,44 +16,53 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # where text was cut within an 
 
 
 def read_table(
-    path: Path, encoding: str | None, needed: Sequence[str], optional: Sequence[str] = ()
+    path: Path,
+    encoding: str | None,
+    needed: Sequence[str],
+    optional: Sequence[str] = (),
+    lists: Sequence[str] = (),
 ) -> Dataset:
-    """Column names match in any case. The added column "place" is for error messages.
-
-    Where a cell's line ends or leading spaces were changed, its column's name with `AS_WRITTEN`
-    holds the original, for offsets that count in that.
-    """
-    text = read_as_written(path, encoding)
-    rows = _json_rows(path, text) if _JSON_START.match(text) else csv_rows(path, text, needed)
-    kept = []
-    for row in rows:
-        place = f"{path}, line {row.line}"
-        values = {"place": place}
-        for name in (*needed, *optional):
-            cell = _cell(place, row, name)
-            value = _as_text(cell.value)
-            written, values[name] = cell.written or value, with_plain_newlines(value)
-            values[name + AS_WRITTEN] = "" if written == values[name] else written
-            if name in needed and not value.strip():
-                raise ValueError(
-                    f"{place}: column {name!r} is empty or missing. The row has: "
-                    f"{', '.join(x.column for x in row.cells if _as_text(x.value).strip())}."
-                )
-        kept.append(values)
-    if not kept:
+    """The added column "place" is for error messages."""
+    found = rows(path, read_as_written(path, encoding), needed)
+    if not (kept := [texts(row, needed, optional, lists) | {"place": row.place} for row in found]):
         raise ValueError(f"{path} has a header but no rows.")
     return Dataset.from_list(kept)
 
 
-def _cell(place: str, row: Row, name: str) -> Cell:
-    found = [x for x in row.cells if plain_name(x.column) == plain_name(name)] or [Cell(name, None)]
-    if len(found) > 1:
-        raise ValueError(f"{place}: there are {len(found)} columns named {name!r}. Keep one.")
-    (cell,) = found
-    if isinstance(cell.value, list | tuple):
-        kind = "a list" if isinstance(cell.value, list) else "an object"
-        raise ValueError(f"{place}: {name!r} holds {kind}. Give one value.")
-    return cell
+def rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
+    return _json_rows(path, text) if _JSON_START.match(text) else csv_rows(path, text, needed)
+
+
+def texts(
+    row: Row, needed: Sequence[str], optional: Sequence[str] = (), lists: Sequence[str] = ()
+) -> dict[str, str]:
+    """Column names match in any case. Those in `lists` may hold a list, or an empty string.
+
+    Where a cell's line ends or leading spaces were changed, its column's name with `AS_WRITTEN`
+    holds the original, for offsets that count in that.
+    """
+    values = {}
+    for name in (*needed, *optional):
+        found = [x for x in row.cells if plain_name(x.column) == plain_name(name)]
+        if len(found) > 1:
+            raise ValueError(
+                f"{row.place}: there are {len(found)} columns named {name!r}. Keep one."
+            )
+        (cell,) = found or [Cell(name, None)]
+        if isinstance(cell.value, tuple if name in lists else list | tuple):
+            kind = "a list" if isinstance(cell.value, list) else "an object"
+            raise ValueError(f"{row.place}: {name!r} holds {kind}. Give one value.")
+        value = _as_text(cell.value)
+        written, values[name] = cell.written or value, with_plain_newlines(value)
+        values[name + AS_WRITTEN] = "" if written == values[name] else written
+        if name in needed and not (
+            value.strip() or (name in lists and isinstance(cell.value, str))
+        ):
+            raise ValueError(
+                f"{row.place}: column {name!r} is empty or missing. The row has: "
+                f"{', '.join(x.column for x in row.cells if _as_text(x.value).strip())}."
+            )
+    return values
 
 
 def _as_text(value: object) -> str:
@@ -73,4 +82,4 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
                 raise ValueError(f"{place}, column {error.colno}: {error.msg}. {fix}") from error
             if not isinstance(pairs, tuple):
                 raise ValueError(f"{place} is a {type(pairs).__name__}. {fix}")
-            yield Row(number, [Cell(name, value) for name, value in pairs])
+            yield Row(place, [Cell(name, value) for name, value in pairs])

@@ -17,7 +17,7 @@ def train(trainer: Trainer) -> None:
     if hasattr(model, "save_pretrained"):
         # Or BERT's LayerNorms are saved under old names, which resuming passes over.
         model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)
-    step, checkpoint = _last_checkpoint(Path(trainer.args.output_dir or "."))
+    step, checkpoint = last_checkpoint(Path(trainer.args.output_dir or "."))
     if checkpoint and 0 < trainer.args.max_steps <= step:
         trainer._load_from_checkpoint(checkpoint)  # `train` would take one step too many
     else:
@@ -25,7 +25,7 @@ def train(trainer: Trainer) -> None:
     trainer.save_model()
 
 
-def _last_checkpoint(folder: Path) -> tuple[int, str | None]:
+def last_checkpoint(folder: Path) -> tuple[int, str | None]:
     found = []
     # Trainer writes this file last, so a checkpoint that was cut short has none, or half of one.
     for path in folder.glob("checkpoint-*/trainer_state.json"):

@@ -1,11 +1,13 @@
 """Resolve coreference over whole documents. Files are in the style of CoNLL-2012.
 
 python -m examples.coreference --train train.conll --eval test.conll --out resolver
+python -m examples.coreference --out resolver --resume --predict words.txt mentions.jsonl
 
 It writes predictions.conll to --out, for the official scorer.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,14 +46,19 @@ def encode(document: Document, tokenizer: Any, labelled: bool) -> dict[str, torc
     return row
 
 
-def clustered(links: list[list[int]]) -> dict[Span, int]:
-    """Links come in the text's order, so an antecedent's entity is known before it is needed."""
-    entities: dict[Span, int] = {}
-    for first, last, *antecedent in links:
-        if antecedent != [first, last]:
-            entity = entities.setdefault((antecedent[0], antecedent[1]), len(entities))
-            entities[first, last] = entity
-    return entities
+def resolve(trainer: Trainer, rows: Any) -> Iterator[tuple[dict[Span, int], dict[Span, float]]]:
+    """Each document's mentions, with their entities and with the probabilities of their links."""
+    for links, scores in zip(*trainer.predict(rows).predictions, strict=True):
+        entities: dict[Span, int] = {}
+        beliefs: dict[Span, float] = {}
+        # Links come in the text's order, so an antecedent's entity is known before it is needed.
+        for link, score in zip(links.tolist(), scores.tolist(), strict=True):
+            mention, antecedent = tuple(link[:2]), tuple(link[2:])
+            if mention != antecedent:  # which Trainer's padding is not, either
+                entities[mention] = entities.setdefault(antecedent, len(entities))
+                beliefs[mention] = score
+                beliefs.setdefault(antecedent, score)
+        yield entities, beliefs
 
 
 def pairs(entities: list[dict[Span, int]], apart: int) -> set[tuple[int, Span, Span]]:
@@ -64,8 +71,8 @@ def pairs(entities: list[dict[Span, int]], apart: int) -> set[tuple[int, Span, S
     }
 
 
-def main(arguments: list[str] | None = None) -> dict[int, float]:
-    parser = command.parser_for(__doc__)
+def main(arguments: list[str] | None = None) -> dict[int, float] | None:
+    parser = command.parser_for(__doc__, predicts=True)
     encoder.declare(parser, "FacebookAI/roberta-base")
     parser.add_argument("--longest-mention", type=int, default=30, help="in words")
     parser.add_argument("--mentions-per-word", type=float, default=0.4, help="spans to rank")
@@ -75,11 +82,12 @@ def main(arguments: list[str] | None = None) -> dict[int, float]:
         parser.error("the head needs training: pass --train, or --resume to evaluate --out's")
     if training.train_batch_size != 1 or training.eval_batch_size != 1:
         parser.error("a batch is one document: use --gradient-accumulation-steps, or torchrun")
-    documents = conll.read(options.eval, options.encoding)
+    documents = conll.read(options.eval, options.encoding) if options.eval else []
+    new = conll.read(options.predict[0], options.encoding, False) if options.predict else []
     body, tokenizer = encoder.load(options, AutoModel, "none")
     if command.take_checkpointing(training):
         body.gradient_checkpointing_enable()
-    held_out: Any = [encode(document, tokenizer, labelled=False) for document in documents]
+    held_out, unseen = ([encode(x, tokenizer, labelled=False) for x in y] for y in (documents, new))
     model = SpanRanker(body, options.longest_mention, options.mentions_per_word)
     head = [x for name, x in model.named_parameters() if not name.startswith("encoder.")]
     groups = [{"params": list(body.parameters())}, {"params": head, "lr": options.head_rate}]
@@ -96,8 +104,17 @@ def main(arguments: list[str] | None = None) -> dict[int, float]:
     else:
         load_model(model, options.out / "model.safetensors")
 
-    links = torch.as_tensor(trainer.predict(held_out).predictions)
-    found = [clustered(x[x[:, 0] >= 0].tolist()) for x in links]  # Trainer pads with -100
+    if new:
+        lines = [
+            {"row": at, "start": first, "end": last + 1, "entity": entity}
+            | {"text": " ".join(new[at].words[first : last + 1]), "score": scores[first, last]}
+            for at, (entities, scores) in enumerate(resolve(trainer, unseen))
+            for (first, last), entity in sorted(entities.items())
+        ]
+        command.write_predictions(trainer, options.predict[1], lines)
+    if not documents:
+        return None
+    found = [entities for entities, _ in resolve(trainer, held_out)]
     if trainer.is_world_process_zero():
         text = "".join(map(conll.written, documents, found))
         (options.out / "predictions.conll").write_text(text, "utf-8")

@@ -8,13 +8,16 @@ from pathlib import Path
 from examples.common.text import read_text
 
 Span = tuple[int, int]  # the first and last word
-_MARK = re.compile(r"(\()?(\d+)(\))?")
+_ENTITY = r"(?:[a-z]+-)?(\d+)"  # GUM puts the entity's type first
+_MARK = re.compile(rf"(?:(\()|(?=[^(|]+\))){_ENTITY}(\))?")
+_MARKS = re.compile(rf"{_MARK.pattern}(?:\|?{_MARK.pattern})*")
 
 _BORDER = re.compile(r"\s*#\s*(?:(?P<begin>begin)|end)\s+document\b", re.IGNORECASE)
 _PART, _INDEX, _WORD = 1, 2, 3  # CoNLL-2012's columns after the document's name
 _LAYOUTS = (
-    "Give the word and its mentions, or CoNLL-2012's columns: document, part number, word number, "
-    "word, any others, and mentions. Write - for no mention, and use tabs if a cell holds spaces."
+    "Give the word and its mentions, with or without the word's number before them, or "
+    "CoNLL-2012's columns: document, part number, word number, word, any others, and mentions. "
+    "Write - for no mention, and use tabs if a cell holds spaces."
 )
 
 
@@ -27,13 +30,17 @@ class Document:
     lines: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
 
 
-def read(path: Path, encoding: str | None = None) -> list[Document]:
-    """The word is the first of two columns, or the fourth of five or more."""
+def read(path: Path, encoding: str | None = None, labelled: bool = True) -> list[Document]:
+    """A folder stands for its CoNLL files. Unless `labelled`, the last column is optional."""
+    if path.is_dir():
+        if not (paths := sorted(path.glob("[!.]*conll"))):
+            raise ValueError(f"{path} has no file whose name ends in conll.")
+        return [document for one in paths for document in read(one, encoding, labelled)]
     documents = [Document(f"{path}, line 1")]
     opened: dict[int, list[tuple[int, str]]] = collections.defaultdict(list)
     above: list[str] = []  # the cells of the line before, if that is a word's
     has_ended = False
-    for number, line in enumerate(read_text(path, encoding).rstrip().split("\n"), 1):
+    for number, line in enumerate(_lines(read_text(path, encoding), labelled), 1):
         place, border = f"{path}, line {number}", _BORDER.match(line)
         if border:
             _check_closed(opened)
@@ -49,7 +56,7 @@ def read(path: Path, encoding: str | None = None) -> list[Document]:
         cells = _cells(line, place)
         _check_follows(cells, above, place)
         _read_marks(cells[-1], document, opened, place)
-        document.words.append(cells[0 if len(cells) == 2 else _WORD])
+        document.words.append(cells[min(len(cells) - 2, _WORD)])
         document.lines.append((line.rstrip().removesuffix(cells[-1]), True))
         above = cells
     _check_closed(opened)
@@ -58,10 +65,30 @@ def read(path: Path, encoding: str | None = None) -> list[Document]:
     return documents
 
 
+def _lines(text: str, labelled: bool) -> list[str]:
+    """With a - where a word's last cell is empty, as in LitBank, or where the file has none."""
+    lines = text.split("\n")
+    while not lines[-1].strip():
+        lines.pop()
+    rows = {at: x for at, x in enumerate(lines) if x.strip() and not _BORDER.match(x)}
+    last = {at: line.split()[-1] if len(line.split()) > 1 else "" for at, line in rows.items()}
+    bare = [at for at, cell in last.items() if not _MARKS.fullmatch(cell)]
+    # In other files a tab at a line's end is a stray one.
+    if len(bare) < len(rows) and bare == [at for at, x in rows.items() if x.endswith("\t")]:
+        for at in bare:
+            lines[at] += "-"
+    elif not labelled and 2 * sum(last[at] not in ("-", "_") for at in bare) > len(rows):
+        for at in rows:
+            lines[at] = lines[at].rstrip() + ("\t-" if "\t" in lines[at].strip() else " -")
+    return lines
+
+
 def _cells(line: str, place: str) -> list[str]:
     """Between tabs, a cell may hold spaces."""
     for between in (r"\s*\t\s*", r"[ \t]+"):
         cells = re.split(between, line.strip())
+        if len(cells) == 3 and cells[0].isdecimal():
+            return cells
         if len(cells) > _WORD + 1 and all(
             re.fullmatch(r"\d+|[-_]", cells[at]) for at in (_PART, _INDEX)
         ):
@@ -76,7 +103,7 @@ def _cells(line: str, place: str) -> list[str]:
 
 def _check_follows(cells: list[str], above: list[str], place: str) -> None:
     """A cell too many or too few would put another column's text in the word's place."""
-    if min(len(cells), len(above)) > 2 and (cells[_INDEX] + above[_INDEX]).isdecimal():
+    if min(len(cells), len(above)) > _WORD and (cells[_INDEX] + above[_INDEX]).isdecimal():
         if cells[_INDEX] == above[_INDEX]:
             raise ValueError(f"{place}: the word number is {cells[_INDEX]} again. {_LAYOUTS}")
         if int(cells[_INDEX]) < int(above[_INDEX]):
@@ -91,16 +118,15 @@ def _read_marks(
     cell: str, document: Document, opened: dict[int, list[tuple[int, str]]], place: str
 ) -> None:
     here = len(document.words)
-    for text in () if cell in ("-", "_") else cell.split("|"):
-        mark = _MARK.fullmatch(text)
-        if mark is None or not (mark[1] or mark[3]):
-            raise ValueError(f"{place}: the last column is {cell!r}. Use -, (1), (1, 1) or (1|(2.")
+    if cell not in ("-", "_") and not _MARKS.fullmatch(cell):
+        raise ValueError(f"{place}: the last column is {cell!r}. Use -, (1), (1, 1) or (1|(2.")
+    for mark in _MARK.finditer(cell):
         entity = int(mark[2])
         if mark[1]:
             opened[entity].append((here, place))
         if mark[3]:
             if not opened[entity]:
-                raise ValueError(f"{place}: {text} closes a mention that was never opened.")
+                raise ValueError(f"{place}: {mark[0]} closes a mention that was never opened.")
             document.entities[opened[entity].pop()[0], here] = entity
 
 

@@ -31,7 +31,7 @@ class SpanRanker(nn.Module):
 
         Returns:
             "loss", or "links" (1, K, 4): the first and last word of a mention, then of its
-            antecedent, or of itself if it has none.
+            antecedent, or of itself if it has none. "scores" (1, K) has each link's probability.
         """
         begins, ends = self.edges(self.encoder(input_ids=input_ids)[0][0]).chunk(2, 1)
         begins, ends = begins[word_edges[0, :, 0]], ends[word_edges[0, :, 1]]
@@ -60,7 +60,8 @@ class SpanRanker(nn.Module):
         # The diagonal stands for having no antecedent, and scores 0.
         pairs = pairs.tril(-1).where(kept[:, None] >= kept, -torch.inf)
         if mentions is None:
-            return {"links": torch.cat([spans[kept], spans[kept[pairs.argmax(1)]]], 1)[None]}
+            links = torch.cat([spans[kept], spans[kept[pairs.argmax(1)]]], 1)
+            return {"links": links[None], "scores": pairs.softmax(1).amax(1)[None]}
 
         right = ((entity[kept, None] == entity[kept]) & (entity[kept] >= 0)).tril(-1)
         right |= torch.diag(~right.any(1))
