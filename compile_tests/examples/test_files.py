@@ -344,6 +344,7 @@ SISTER = ["Then", "her", "sister", "left"]
     "layout, marks",
     [
         ("story\t0\t{}\t{}\t_\t_\t{}", ["", "(1|(2)", "1)", ""]),  # LitBank
+        ("story\t0\t{}\t{}\t_\t_\t{}  ", ["", "(1|(2)", "1)", ""]),
         ("{}\t{}\t{}", ["_", "(1(2)", "1)", "_"]),  # OntoGUM
         ("{}\t{}\t{}", ["_", "(person-1(person-2)", "person-1)", "_"]),  # GUM
         ("story\t0\t{}\t{}\t{}\t", ["-", "(1|(2)", "1)", "-"]),

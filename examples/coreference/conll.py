@@ -74,7 +74,8 @@ def _lines(text: str, labelled: bool) -> list[str]:
     last = {at: line.split()[-1] if len(line.split()) > 1 else "" for at, line in rows.items()}
     bare = [at for at, cell in last.items() if not _MARKS.fullmatch(cell)]
     # In other files a tab at a line's end is a stray one.
-    if len(bare) < len(rows) and bare == [at for at, x in rows.items() if x.endswith("\t")]:
+    tabbed = [at for at, line in rows.items() if line.rstrip(" ").endswith("\t")]
+    if len(bare) < len(rows) and bare == tabbed:
         for at in bare:
             lines[at] += "-"
     elif not labelled and 2 * sum(last[at] not in ("-", "_") for at in bare) > len(rows):
