@@ -372,6 +372,14 @@ def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
     assert all(0 < x["score"] <= 1 for x in mentions)
 
 
+def test_a_stock_model_resolves_coreference_in_chunks(files, tmp_path, capsys):
+    task = [*on_task(files, "coreference", tmp_path, 2), "--longest-mention", 3]
+    run(coreference, *task, "--stock", "--mentions-per-word", 0.05)
+    printed = capsys.readouterr().out
+    assert "316 documents have over 512 tokens, and are encoded in chunks" in printed
+    assert "F1 without singletons: MUC " in printed
+
+
 MINUTE = Preset(
     6, 2, 16, 0.1, (16, 32, 64, 128, 180), 0.02, (20, 3, 3, 3, 3), (4, 4, 2, 1, 1), 200, 70
 )

@@ -6,7 +6,6 @@ python -m examples.coreference --out resolver --resume --predict words.txt menti
 It writes predictions.conll to --out, for the official scorer.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,17 +18,13 @@ from examples.common.training import train
 from examples.coreference import conll
 from examples.coreference.conll import Document, Span
 from examples.coreference.model import SpanRanker
+from examples.coreference.scores import conll_f1, pairs
 
 FAR = 512  # words, and so at least as many tokens
 
 
 def encode(document: Document, tokenizer: Any, labelled: bool) -> dict[str, torch.Tensor]:
     tokens = tokenizer(" ".join(document.words), verbose=False, return_offsets_mapping=True)
-    if len(tokens.input_ids) > tokenizer.model_max_length:
-        raise ValueError(
-            f"{document.place}: the document has {len(tokens.input_ids)} tokens, and the model "
-            f"reads {tokenizer.model_max_length}. Raise --length."
-        )
     # The text's tokens lie between two special ones. A word that has no token takes the next.
     token_ends = torch.tensor([end for _, end in tokens.offset_mapping[1:-1]])
     sizes = torch.tensor([len(word) for word in document.words])
@@ -61,16 +56,6 @@ def resolve(trainer: Trainer, rows: Any) -> Iterator[tuple[dict[Span, int], dict
         yield entities, beliefs
 
 
-def pairs(entities: list[dict[Span, int]], apart: int) -> set[tuple[int, Span, Span]]:
-    """The pairs of mentions of one entity whose starts are at least this many words apart."""
-    return {
-        (index, a, b)
-        for index, found in enumerate(entities)
-        for a, b in itertools.combinations(sorted(found), 2)
-        if found[a] == found[b] and b[0] - a[0] >= apart
-    }
-
-
 def main(arguments: list[str] | None = None) -> dict[int, float] | None:
     parser = command.parser_for(__doc__, predicts=True)
     encoder.declare(parser, "FacebookAI/roberta-base")
@@ -88,18 +73,24 @@ def main(arguments: list[str] | None = None) -> dict[int, float] | None:
     if command.take_checkpointing(training):
         body.gradient_checkpointing_enable()
     held_out, unseen = ([encode(x, tokenizer, labelled=False) for x in y] for y in (documents, new))
-    model = SpanRanker(body, options.longest_mention, options.mentions_per_word)
+    limit = tokenizer.model_max_length
+    model = SpanRanker(body, options.longest_mention, options.mentions_per_word, limit)
     head = [x for name, x in model.named_parameters() if not name.startswith("encoder.")]
     groups = [{"params": list(body.parameters())}, {"params": head, "lr": options.head_rate}]
     optimizer = torch.optim.AdamW(
         groups, training.learning_rate, weight_decay=training.weight_decay
     )
     trainer = Trainer(model, training, optimizers=(optimizer, None))
+    say = trainer.accelerator.print
+    rows: list[dict[str, torch.Tensor]] = []
     if options.train:
         lessons = conll.read(options.train, options.encoding)
         if not any(document.entities for document in lessons):
             raise ValueError(f"{options.train} marks no mention in its last column.")
-        trainer.train_dataset = [encode(document, tokenizer, labelled=True) for document in lessons]
+        trainer.train_dataset = rows = [encode(x, tokenizer, labelled=True) for x in lessons]
+    if count := sum(len(x["input_ids"]) > limit for x in (*rows, *held_out, *unseen)):
+        say(f"{count} documents have over {limit} tokens, and are encoded in chunks: see --length.")
+    if options.train:
         train(trainer)
     else:
         load_model(model, options.out / "model.safetensors")
@@ -122,9 +113,9 @@ def main(arguments: list[str] | None = None) -> dict[int, float] | None:
     for apart, label in ((0, "all"), (FAR, f"{FAR} or more words apart")):
         guessed, true = pairs(found, apart), pairs([x.entities for x in documents], apart)
         result[apart] = 2 * len(guessed & true) / max(len(guessed) + len(true), 1)
-        trainer.accelerator.print(
-            f"F1 {result[apart]:.1%} on {len(true)} pairs of mentions, {label}"
-        )
+        say(f"F1 {result[apart]:.1%} on {len(true)} pairs of mentions, {label}")
+    standard = conll_f1([x.entities for x in documents], found)
+    say("F1 without singletons:", ", ".join(f"{name} {x:.1%}" for name, x in standard.items()))
     return result
 
 

@@ -9,16 +9,33 @@ WIDTH = 128  # of a span's vector
 
 
 class SpanRanker(nn.Module):
-    """Takes one document at a time."""
+    """Takes one document at a time. The encoder reads at most `limit` tokens in a pass."""
 
-    def __init__(self, encoder: Any, longest: int, mentions_per_word: float) -> None:
+    def __init__(
+        self, encoder: Any, longest: int, mentions_per_word: float, limit: int | None = None
+    ) -> None:
         super().__init__()
+        self.limit = limit
         self.encoder, self.longest, self.mentions_per_word = encoder, longest, mentions_per_word
         self.edges = nn.Linear(encoder.config.hidden_size, 2 * WIDTH)
         self.length = nn.Embedding(longest, WIDTH)
         nn.init.zeros_(self.length.weight)
         self.mention = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, 1))
         self.pair = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def states(self, ids: Tensor) -> Tensor:
+        """Chunks overlap by a quarter, and each gives the nearer half of what they share."""
+        if self.limit is None or len(ids) <= self.limit:
+            return self.encoder(input_ids=ids[None])[0][0]
+        size, margin = self.limit - 2, self.limit // 8
+        parts, done = [], 0
+        for start in range(1, len(ids) - 1 - 2 * margin, size - 2 * margin):
+            chunk = torch.cat([ids[:1], ids[start:-1][:size], ids[-1:]])
+            stop = start + size - margin if start + size < len(ids) - 1 else len(ids)
+            own = self.encoder(input_ids=chunk[None])[0][0]
+            parts.append(own[done - start + 1 : stop - start + 1])
+            done = stop
+        return torch.cat(parts)
 
     def forward(
         self, input_ids: Tensor, word_edges: Tensor, mentions: Tensor | None = None
@@ -33,7 +50,7 @@ class SpanRanker(nn.Module):
             "loss", or "links" (1, K, 4): the first and last word of a mention, then of its
             antecedent, or of itself if it has none. "scores" (1, K) has each link's probability.
         """
-        begins, ends = self.edges(self.encoder(input_ids=input_ids)[0][0]).chunk(2, 1)
+        begins, ends = self.edges(self.states(input_ids[0])).chunk(2, 1)
         begins, ends = begins[word_edges[0, :, 0]], ends[word_edges[0, :, 1]]
         words, extra = (torch.arange(n, device=ends.device) for n in (len(ends), self.longest))
         first, extra = (words[:, None] + extra < len(words)).nonzero(as_tuple=True)
