@@ -184,6 +184,8 @@ def labelled(tmp_path, cells):
     [
         ([3, 1, 2.0], "single-label", [2, 0, 1]),
         (["Arts, old", "Science, new"], "single-label", [0, 1]),
+        (["Books, art", "Books, travel", "Books"], "single-label", [1, 2, 0]),
+        (["a,b", "a,c", "b,c"], "multi-label", [[1, 1, 0], [1, 0, 1], [0, 1, 1]]),
         (["[none]", "some"], "single-label", [0, 1]),
         ([0.5, 4, "-1e-1"], "regression", [0.5, 4, -0.1]),
         (["0,5", "4", "3,25"], "regression", [0.5, 4, 3.25]),
@@ -205,7 +207,8 @@ def test_kinds_of_labels(tmp_path, cells, problem, targets):
     "cells, problem, message",
     [
         (["1,2", "2,1", "1"], None, "may be numbers, or lists of classes"),
-        ([[0, 1, 0], [1, 1, 0]], None, r"line 1: \[0, 1, 0\] has a 0 or a 1 for each class"),
+        ([[0, 1, 0], [1, 1, 0]], None, r"line 1: \[0, 1, 0\] has a yes or a no for each class"),
+        ([[True, False], [False, True]], None, "has a yes or a no for each class"),
         (["a", ""], None, "line 2: column 'label' is empty"),
         ([["a"], ["b"]], "single-label", "line 1: column 'label' holds a list"),
         ([1.5, "1,200"], "regression", "line 2: label '1,200' is not a number"),
@@ -235,6 +238,14 @@ def test_tagged_words(tmp_path, content):
     assert list(first.entities(first.tags)) == [(0, 2, "PER"), (2, 3, "PER")]
 
 
+def test_conll_u_has_each_word_once(tmp_path):
+    rows = ["1-2 del _ _", "1 de de ADP", "2 el el DET", "2.1 es ser AUX", "3 mar mar NOUN"]
+    lines = ["# newdoc", *(x.replace(" ", "\t") + "\t_" * 6 for x in rows)]
+    (tmp_path / "data").write_text("\n".join(lines))
+    (found,) = tagged.read(tmp_path / "data", None, 2, 4)
+    assert (found.words, found.tags) == (["de", "el", "mar"], ["ADP", "DET", "NOUN"])
+
+
 def test_without_borders_a_blank_line_ends_a_document(tmp_path):
     (tmp_path / "data").write_text("1\tNew York\tN\t_\n2\tsleeps\tV\t_\n\n1\tNo\tX\t_\n")
     found = tagged.read(tmp_path / "data", None, 2, 3)
@@ -248,6 +259,8 @@ def test_without_borders_a_blank_line_ends_a_document(tmp_path):
     "content, message",
     [
         ("a O\nNew York B-LOC\nb O", "data, line 2 has 3 columns, and most lines have 2"),
+        ("a O\n#New York B-LOC\nb O", "data, line 2 has 3 columns"),
+        ("a O\n#tag\nb O", "data, line 2 has 1 columns"),
         ("a\nb", "data has 1 columns"),
         ("This is plain prose.", "data has 1 lines with a word"),
         ("1 a O\n2 b O", "every word is a number.*--word-column"),

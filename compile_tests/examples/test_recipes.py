@@ -146,24 +146,57 @@ def classifier(files, folder, names, **settings):
     return model.classifier.out_proj.weight.detach()
 
 
+NAMED, UNNAMED = ["spam", "ham"], ["LABEL_0", "LABEL_1"]
+
+
 @pytest.mark.parametrize(
-    "labels, classes, kept",
+    "start, labels, classes, kept",
     [
-        (["ham", "spam"], ["spam", "ham"], 2),
-        (["HAM", "SPAM"], ["SPAM", "HAM"], 2),
-        ([1, 0], ["0", "1"], 2),
-        (["ham", "eggs"], ["spam", "ham", "eggs"], 2),
-        (["yes", "no"], ["no", "yes"], 0),
+        (NAMED, ["ham", "spam"], NAMED, 2),
+        (NAMED, ["HAM", "SPAM"], NAMED, 2),
+        (NAMED, [1, 0], NAMED, 2),
+        (NAMED, ["ham", "eggs"], [*NAMED, "eggs"], 2),
+        (NAMED, ["yes", "no"], ["no", "yes"], 0),
+        (UNNAMED, UNNAMED[::-1], UNNAMED, 2),
+        (UNNAMED, [2, 1, 0], ["0", "1", "2"], 2),
+        (UNNAMED, [1, 2, 3], ["1", "2", "3"], 0),
     ],
 )
-def test_training_further_keeps_each_class_on_its_row(files, tmp_path, labels, classes, kept):
-    before = classifier(files, tmp_path / "start", ["spam", "ham"])
+def test_training_further_keeps_classes_on_their_rows(
+    files, tmp_path, start, labels, classes, kept
+):
+    before = classifier(files, tmp_path / "start", start)
     data, out = short_task(tmp_path / "data", labels), tmp_path / "out"
     options = ["--train", data, "--eval", data, "--out", out, "--max-steps", 1]
-    run(classification, *options, "--model", tmp_path / "start", "--learning-rate", 0)
+    result = run(classification, *options, "--model", tmp_path / "start", "--learning-rate", 0)
     assert list(AutoConfig.from_pretrained(out).id2label.values()) == classes
     after = load_file(out / "model.safetensors")["classifier.out_proj.weight"]
     assert (after[:2] == before).all(1).tolist() == [bool(kept)] * 2
+    assert run(classification, "--model", out, "--eval", data) == result
+
+
+@pytest.mark.parametrize("start", [NAMED, UNNAMED])
+def test_a_file_may_number_the_classes_or_change_their_case(files, tmp_path, capsys, start):
+    classifier(files, tmp_path / "start", start)
+
+    def accuracy(first, second):
+        data = short_task(tmp_path / "data", [first] * 4 + [second])
+        return run(classification, "--model", tmp_path / "start", "--eval", data)
+
+    assert accuracy(*start) == accuracy(0, 1) == accuracy(*map(str.title, start)) != accuracy(1, 0)
+    assert f"'1' is the model's {start[1]!r}" in capsys.readouterr().out
+
+
+def test_predictions_keep_their_rows_when_training_groups_by_length(files, tmp_path):
+    classifier(files, tmp_path / "start", NAMED, initializer_range=0.2)
+    new = write(tmp_path / "new", [{"text": f"{x} " * (1 + at % 4)} for at, x in enumerate(WORDS)])
+    found = []
+    for how in ("random", "group_by_length"):
+        options = ["--model", tmp_path / "start", "--predict", new, tmp_path / how]
+        run(classification, *options, "--train-sampling-strategy", how)
+        found.append([x["scores"]["ham"] for x in lines_of(tmp_path / how)])
+    assert len(set(found[0])) == len(WORDS)
+    assert found[0] == found[1]
 
 
 def test_resuming_takes_the_checkpoints_order_of_classes(files, tmp_path):
@@ -248,6 +281,7 @@ def test_tagging_learns_and_places_its_entities(files, tmp_path, how):
 def test_entity_f1_counts_whole_entities():
     true = tagging.Document(list("abcd"), ["I-X", "I-X", "O", "I-Y"], [1, 2, 3, 4])
     assert tagging.measure([true], [["I-X", "O", "O", "I-Y"]], whole=True) == (3 / 4, 1 / 2)
+    assert tagging.measure([true], [["B-X", "I-X", "O", "B-Y"]], whole=True) == (1, 1)
 
 
 def test_resuming_is_exact_even_from_old_weight_names(files, tmp_path):
@@ -345,7 +379,9 @@ def test_a_reader_keeps_long_answers_and_none_from_its_training(files, tmp_path,
         assert one["answer"] == "".join(row["answers"])
         assert 0.25 < one["score"] <= 1
     limits = ["--longest-answer", 30, "--no-allow-no-answer"]
-    assert run(question_answering, "--model", out, "--eval", data, *limits)[0] == 0
+    with pytest.raises(ValueError, match="--eval writes its results to"):
+        run(question_answering, "--out", tmp_path, "--predict", new, tmp_path / "answers.jsonl")
+    assert run(question_answering, "--out", out, "--resume", "--eval", data, *limits)[0] == 0
     printed = capsys.readouterr().out
     assert "4 of --eval's answers are longer" in printed
     assert "4 of --eval's questions have no answer" in printed

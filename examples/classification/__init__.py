@@ -20,7 +20,7 @@ from examples.classification import labels
 from examples.classification.labels import MULTI, PROBLEM_TYPES, REGRESSION, SINGLE
 from examples.common import command, encoder, head
 from examples.common.tables import read_table
-from examples.common.training import last_checkpoint, train
+from examples.common.training import last_checkpoint, outputs, train
 
 _REPORTS = {
     SINGLE: "Accuracy {eval_accuracy:.1%}, macro F1 {eval_f1:.1%},",
@@ -31,22 +31,22 @@ _REPORTS = {
 
 
 def fit_head(model: Any, options: argparse.Namespace, table: Dataset | None) -> str:
-    """Sets the model's classes from the file that it trains on, or is evaluated on."""
+    """Sets the model's classes from `table`, the file that it trains on."""
     column, problem = options.label_column, options.problem_type
     if options.resume and options.train and (saved := last_checkpoint(options.out)[1]):
         head.fit(model, head.classes_of(AutoConfig.from_pretrained(saved)), 0)  # its rows follow
-    if options.train and table and not problem:
+    if table and not problem:
         problem = labels.problem_in(table[column], model.config)
     problem = problem or labels.problem_of(model.config)
-    found = labels.classes_in(table, column, problem) if table and problem != REGRESSION else []
-    classes = list(map(labels.class_name, head.classes_of(model.config, found)))
+    classes = list(map(labels.class_name, head.classes_of(model.config)))
     kept = len(classes)
-    if not (options.train and table):
+    if not table:
         if problem != MULTI and (problem == REGRESSION) != (kept == 1):
             raise ValueError(f"{options.model} has {kept} outputs. For {problem}, pass --train.")
     elif problem == REGRESSION:
         classes, kept = [column], int(kept == 1)
     else:
+        found = labels.classes_in(table, column, problem)
         # A single output is a score, whatever its name.
         classes, kept = head.keeping(classes if kept > 1 else [], found)
         if len(classes) < 2:
@@ -117,7 +117,7 @@ def main(arguments: list[str] | None = None) -> float | None:
     model, tokenizer = encoder.load(
         options, AutoModelForSequenceClassification, "first", needs_head=not options.train
     )
-    problem = fit_head(model, options, tables.get(options.train or options.eval))
+    problem = fit_head(model, options, tables.get(options.train))
     classes = list(model.config.id2label.values())
     encoded, notices = {}, [f"Reading the labels as {problem}: see --problem-type."]
     for path, table in tables.items():
@@ -129,6 +129,8 @@ def main(arguments: list[str] | None = None) -> float | None:
             f"{path}: {[min(targets), max(targets)] if problem == REGRESSION else held}; "
             + _cuts(data, tokenizer)
         )
+        meant = head.meant(classes, held) if problem != REGRESSION else {}
+        notices += [f"{path}: {x!r} is the model's {y!r}." for x, y in meant.items() if x != y]
     trainer = Trainer(
         model,
         training,
@@ -143,7 +145,7 @@ def main(arguments: list[str] | None = None) -> float | None:
         train(trainer)
     if new:
         data = encode(list(new[text]), tokenizer)
-        logits = torch.as_tensor(trainer.predict(data).predictions)
+        logits = torch.as_tensor(outputs(trainer, data))
         lines = [
             command.row_of(at, name) | prediction(problem, classes, x) | {"cut": cut}
             for at, (name, x, cut) in enumerate(zip(new["id"], logits, data["cut"], strict=True))

@@ -69,7 +69,8 @@ def problem_of(config: Any) -> str:
 def problem_in(column: Iterable[str], config: Any) -> str:
     """What a training file most likely asks for, from a model with this config."""
     cells = set(map(class_name, column)) - {""}
-    if config.num_labels > 1 and cells <= set(head.classes_of(config)):
+    known = head.classes_of(config)
+    if len(known) > 1 and set(head.meant(known, cells).values()) <= set(known):
         return problem_of(config)
     if any(map(_is_list, cells)):
         return MULTI
@@ -85,7 +86,9 @@ def problem_in(column: Iterable[str], config: Any) -> str:
         return REGRESSION
     if len(numbers) == len(cells) > 2 and config.problem_type == REGRESSION:
         return REGRESSION
-    # A class's own name may hold a comma, but then its parts don't come up in other cells.
+    if not any(re.search("[;|]", cell) for cell in cells):
+        # A name may hold commas, as "Books, travel" does, but then each part keeps its place.
+        parts = [name for _, name in {x for cell in cells for x in enumerate(_split(cell))}]
     return MULTI if len(set(parts)) < len(parts) else SINGLE
 
 
@@ -101,10 +104,11 @@ def names_in(table: Dataset, column: str, problem: str) -> list[list[str]]:
                 f"{place}: column {column!r} {'holds a list' if cell else 'is empty'}. Give one "
                 f"class, or pass --problem-type {MULTI}."
             )
-    if all(len(names) == len(rows[0]) > 1 and set(names) <= {"0", "1"} for names in rows):
+    flags = {"0", "1", "true", "false"}
+    if all(len(x) == len(rows[0]) > 1 and set(map(str.lower, x)) <= flags for x in rows):
         raise ValueError(
-            f"{table['place'][0]}: {cells[0]} has a 0 or a 1 for each class. List the names, or "
-            "the numbers, of the row's own classes."
+            f"{table['place'][0]}: {cells[0]} has a yes or a no for each class. List the names, "
+            "or the numbers, of the row's own classes."
         )
     return rows
 
@@ -120,6 +124,8 @@ def classes_in(table: Dataset, column: str, problem: str = SINGLE) -> list[str]:
 
 def targets(table: Dataset, column: str, problem: str, classes: list[str]) -> list[Any]:
     """Each row's label, as the loss takes it."""
+    rows = names_in(table, column, problem)
+    meant = head.meant(classes, sorted({name for names in rows for name in names}))
 
     def one(names: list[str], place: str) -> Any:
         if problem == REGRESSION:
@@ -130,9 +136,9 @@ def targets(table: Dataset, column: str, problem: str, classes: list[str]) -> li
                 )
             return number
         for name in names:
-            if name not in classes:
+            if meant[name] not in classes:
                 raise ValueError(f"{place}: label {name!r} is not one of {classes}.")
-        own = [classes.index(name) for name in names]
+        own = [classes.index(meant[name]) for name in names]
         return own[0] if problem == SINGLE else [float(at in own) for at in range(len(classes))]
 
-    return list(map(one, names_in(table, column, problem), table["place"]))
+    return list(map(one, rows, table["place"]))

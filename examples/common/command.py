@@ -18,6 +18,8 @@ from examples.common import text
 _SAVED = "recipe.json"
 _MAY_CHANGE = {"train", "eval", "predict", "out", "resume", "encoding"}
 _MAY_CHANGE |= {"eval_tokens", "eval_characters"}
+_MAY_OVERRULE = {"longest_answer", "allow_no_answer"}  # remembered, but training ignores them
+_RESULTS = ("answers.jsonl", "predictions.conll")  # which --eval writes to --out
 
 
 def parser_for(description: str | None, predicts: bool = False) -> argparse.ArgumentParser:
@@ -52,6 +54,8 @@ def parse(
             raise ValueError(
                 f"--predict can't make {predict[1]}. Name a new file, in a folder that exists."
             )
+        if options.out and predict[1].resolve() in [options.out.resolve() / x for x in _RESULTS]:
+            raise ValueError(f"--eval writes its results to {predict[1]}. Give --predict another.")
     elif not options.eval:
         parser.error("pass --eval, --predict, or both")
     if options.resume:
@@ -92,7 +96,7 @@ def _as_before(
     parser.set_defaults(**saved)
     options = parser.parse_known_args(arguments)[0]
     for name, value in saved.items():
-        if getattr(options, name) != value:
+        if getattr(options, name) != value and name not in _MAY_OVERRULE:
             flag = "--" + name.replace("_", "-")
             raise ValueError(f"{out} was started with {flag} {value}. Leave {flag} out to resume.")
     return options

@@ -40,6 +40,9 @@ def load(
             f"{options.model} was not trained for this task: it has no "
             f"{min(report['missing_keys'])}. Pass --train, or another --model."
         )
+    # Weights mapped from a file are unaligned, and then round otherwise than they did in training.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
 
     if options.stock:
         limit = min(tokenizer.model_max_length, model.config.max_position_embeddings)

@@ -1,29 +1,39 @@
 """Fits a checkpoint's output layer to a file's classes, keeping what it has learnt."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
 
-def classes_of(config: Any, found: Sequence[str] = ()) -> list[str]:
-    """The head's classes in the order of its rows, as a file that has `found` calls them.
+def classes_of(config: Any) -> list[str]:
+    """In the order of the head's rows."""
+    return [config.id2label[at] for at in range(config.num_labels)]
 
-    It may give the rows' numbers, or write the model's POSITIVE as positive.
-    """
-    names = [re.sub(r"^LABEL_(?=\d+$)", "", config.id2label[at]) for at in range(config.num_labels)]
-    numbers = [str(at) for at in range(len(names))]
-    if set(found) == set(numbers) and set(found).isdisjoint(names):
-        return numbers
-    respelt = {name.casefold(): name for name in found if name not in names}
-    return [name if name in found else respelt.pop(name.casefold(), name) for name in names]
+
+def _are_unnamed(classes: list[str]) -> bool:
+    return all(name == f"LABEL_{at}" for at, name in enumerate(classes))
+
+
+def meant(classes: list[str], found: Collection[str]) -> dict[str, str]:
+    """The class that each of a file's names stands for, by its number or in another case."""
+    numbered, given = {str(at): name for at, name in enumerate(classes)}, set(found)
+    is_whole = given == numbered.keys() or _are_unnamed(classes)
+    if is_whole and given <= numbered.keys() and given.isdisjoint(classes):
+        return {name: numbered[name] for name in found}
+    spelt = {name.casefold(): name for name in classes if name not in given}
+    return {name: name if name in classes else spelt.pop(name.casefold(), name) for name in found}
 
 
 def keeping(known: list[str], found: list[str]) -> tuple[list[str], int]:
     """The classes to train, and how many at their start are the head's own."""
-    new = [name for name in found if name not in known]
+    if _are_unnamed(known):  # as in a model with no head, so they count only if they line up
+        if set(found).isdisjoint(known):
+            known = [str(at) for at in range(len(known))]
+        if not (set(found) <= set(known) or set(known) <= set(found)):
+            known = []
+    new = [name for name in meant(known, found).values() if name not in known]
     return (found, 0) if new == found else (known + new, len(known))
 
 

@@ -1,4 +1,4 @@
-"""Runs a Trainer from its last whole checkpoint."""
+"""Runs a Trainer: to train from its last whole checkpoint, and to predict."""
 
 import contextlib
 import functools
@@ -23,6 +23,12 @@ def train(trainer: Trainer) -> None:
     else:
         trainer.train(checkpoint)
     trainer.save_model()
+
+
+def outputs(trainer: Trainer, rows: Any) -> Any:
+    """In the order of `rows`, which Trainer would group by length if training did."""
+    trainer.args.train_sampling_strategy = "sequential"
+    return trainer.predict(rows).predictions
 
 
 def last_checkpoint(folder: Path) -> tuple[int, str | None]:

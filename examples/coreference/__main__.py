@@ -14,7 +14,7 @@ from safetensors.torch import load_model
 from transformers import AutoModel, Trainer
 
 from examples.common import command, encoder
-from examples.common.training import train
+from examples.common.training import outputs, train
 from examples.coreference import conll
 from examples.coreference.conll import Document, Span
 from examples.coreference.model import SpanRanker
@@ -43,7 +43,7 @@ def encode(document: Document, tokenizer: Any, labelled: bool) -> dict[str, torc
 
 def resolve(trainer: Trainer, rows: Any) -> Iterator[tuple[dict[Span, int], dict[Span, float]]]:
     """Each document's mentions, with their entities and with the probabilities of their links."""
-    for links, scores in zip(*trainer.predict(rows).predictions, strict=True):
+    for links, scores in zip(*outputs(trainer, rows), strict=True):
         entities: dict[Span, int] = {}
         beliefs: dict[Span, float] = {}
         # Links come in the text's order, so an antecedent's entity is known before it is needed.

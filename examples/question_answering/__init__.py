@@ -22,7 +22,7 @@ from transformers import AutoModelForQuestionAnswering, DataCollatorWithPadding,
 
 import lfattn
 from examples.common import command, encoder
-from examples.common.training import train
+from examples.common.training import outputs, train
 from examples.question_answering import files
 from examples.question_answering.files import Question, Span
 
@@ -92,7 +92,7 @@ def answer(trainer: Trainer, questions: list[Question], overlap: int) -> list[di
         for at, asked in enumerate(questions)
         for row in passes(asked, trainer.processing_class, overlap)
     ]
-    logits = trainer.predict(_dataset(row for _, row in rows)).predictions
+    logits = outputs(trainer, _dataset(row for _, row in rows))
     spans, nones = collections.defaultdict(list), collections.defaultdict(list)
     for (at, row), *pair in zip(rows, *map(torch.as_tensor, logits), strict=True):
         offsets = row["offsets"]

@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from examples.common import command, encoder, head
-from examples.common.training import train
+from examples.common.training import outputs, train
 from examples.tagging import files
 from examples.tagging.files import Document
 
@@ -56,7 +56,7 @@ def tag(trainer: Trainer, documents: list[Document], overlap: int) -> list[list[
         for at, document in enumerate(documents)
         for row in passes(document, trainer.processing_class, overlap)
     ]
-    logits = torch.as_tensor(trainer.predict(Dataset.from_list(rows)).predictions)
+    logits = torch.as_tensor(outputs(trainer, Dataset.from_list(rows)))
     best: list[list[tuple[int, str, float]]] = [[(-1, "O", 0.0)] * len(x.words) for x in documents]
     for row, own in zip(rows, logits, strict=True):
         scores, classes = (x.tolist() for x in own.softmax(1).max(1))
@@ -80,8 +80,10 @@ def predictions(at: int, document: Document, guesses: list[_Guess], whole: bool)
 def measure(documents: list[Document], tags: list[list[str]], whole: bool) -> tuple[float, float]:
     """Accuracy over words, and F1: over entities if `whole`, and else the mean over tags."""
     sides = tags, [x.tags for x in documents]
-    numbers = {name: at for at, name in enumerate({x for y in sides for z in y for x in z})}
-    guessed, true = (torch.tensor([numbers[x] for words in side for x in words]) for side in sides)
+    # A word is right if its type is, since one side may be in IO and the other in BIO.
+    types = [[x[2 * whole :] for words in side for x in words] for side in sides]
+    numbers = {name: at for at, name in enumerate({*types[0], *types[1]})}
+    guessed, true = (torch.tensor([numbers[x] for x in side]) for side in types)
     accuracy = float((guessed == true).double().mean())
     if not whole:
         count = max(len(numbers), 2)
@@ -121,9 +123,14 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     )
     if not 0 <= options.overlap < tokenizer.model_max_length - 2:
         raise ValueError(f"--overlap must be from 0 to {tokenizer.model_max_length - 3}.")
-    classes = head.classes_of(model.config, _tags_in(lessons or held_out))
-    classes, kept = head.keeping(classes, _tags_in(lessons)) if lessons else (classes, len(classes))
-    head.fit(model, classes, kept)
+    classes = head.classes_of(model.config)
+    if lessons:
+        classes, kept = head.keeping(classes, _tags_in(lessons))
+        head.fit(model, classes, kept)
+    for documents in (lessons, held_out):
+        meant = head.meant(classes, _tags_in(documents))
+        for document in documents:
+            document.tags = [meant[name] for name in document.tags]
     whole = files.mark_entities(classes)
     known = {name[2 * whole :] for name in classes}  # IO tags may stand for a model's BIO
     unknown = [name for name in _tags_in(held_out) if name[2 * whole :] not in known]

@@ -13,6 +13,8 @@ from examples.common.text import read_text
 
 _BORDER = "-DOCSTART-"
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
+_COMMENT = re.compile(r"#+( |$)|#.*=|#(begin|end) document")
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # how CoNLL-U numbers a contraction, or a word left unsaid
 _AS_BIO = str.maketrans("ESLU", "IBIB")
 
 
@@ -58,7 +60,7 @@ def read(path: Path, encoding: str | None, word: int, tag: int | None) -> list[D
         if not row or row[0].startswith(_BORDER):
             if documents[-1].words and (row or not has_borders):
                 documents.append(Document())
-        elif _is_comment(row, width):
+        elif _is_comment(row, width) or (width == 10 and word > 1 and _NO_WORD.fullmatch(row[0])):
             continue
         elif len(row) != width:
             raise ValueError(
@@ -76,7 +78,8 @@ def read(path: Path, encoding: str | None, word: int, tag: int | None) -> list[D
 
 def _is_comment(row: list[str], width: int) -> bool:
     """A word may start with # too."""
-    return row[0].startswith("#") and (len(row) != width or " = " in " ".join(row))
+    line = " ".join(row)
+    return bool(_COMMENT.match(line)) and (len(row) != width or " = " in line)
 
 
 def _check(path: Path, documents: list[Document]) -> None:
