@@ -1,6 +1,6 @@
 """A span-ranking head: keep the likeliest mentions, and give each an antecedent or none."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class SpanRanker(nn.Module):
     def states(self, ids: Tensor) -> Tensor:
         """Chunks overlap by a quarter, and each gives the nearer half of what they share."""
         if self.limit is None or len(ids) <= self.limit:
-            return self.encoder(input_ids=ids[None])[0][0]
+            return cast(Tensor, self.encoder(input_ids=ids[None])[0][0])
         size, margin = self.limit - 2, self.limit // 8
         parts, done = [], 0
         for start in range(1, len(ids) - 1 - 2 * margin, size - 2 * margin):
