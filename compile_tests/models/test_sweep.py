@@ -3,8 +3,9 @@
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
+import lfattn
 from compile_tests.models import census, sweep, sweep_media
-from lfattn.hf.runtime import attention
+from lfattn.hf.runtime import attention, padding
 
 DOCUMENTED = census.documented()
 SERVED = [name for name in census.TYPES if isinstance(DOCUMENTED.get(name), list)]
@@ -44,7 +45,14 @@ def test_the_page_covers_speech():
 @pytest.mark.parametrize("model_type", ["bert", "t5", "xlm", "llama", "hubert", "wavlm"])
 @pytest.mark.parametrize("lost", ["attention_mask", "global_attention_mask", "query"])
 def test_the_sweep_fails_when_attention_is_broken(monkeypatch, model_type, lost):
-    right = attention.compute
+    right, asking, patch = attention.compute, padding.asking, lfattn.patch
+
+    def unsuspecting(*arguments, **options):
+        """Or the trial run would refuse the model before the sweep saw it."""
+        with monkeypatch.context() as mended:
+            mended.setattr(attention, "compute", right)
+            mended.setattr(padding, "asking", asking)
+            return patch(*arguments, **options)
 
     def broken(call):
         if lost == "query":
@@ -52,6 +60,9 @@ def test_the_sweep_fails_when_attention_is_broken(monkeypatch, model_type, lost)
         return right(call._replace(masks=call.masks._replace(**{lost: None})))
 
     monkeypatch.setattr(attention, "compute", broken)
+    monkeypatch.setattr(lfattn, "patch", unsuspecting)
+    if lost == "attention_mask":  # which may reach the op as a penalty on the scores
+        monkeypatch.setattr(padding, "asking", lambda call, *_: call)
     with pytest.raises(AssertionError):
         (sweep_media if model_type in ("hubert", "wavlm") else sweep).examine(model_type)
 
