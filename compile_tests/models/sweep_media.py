@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import tempfile
 
 import numpy
@@ -31,7 +32,16 @@ EXAMPLES = {
 }
 
 
-class Windowed(TorchFunctionMode):
+class Finite(TorchFunctionMode):
+    """Older releases mask Parakeet's padded queries with -inf, which gives eager attention NaNs."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "masked_fill_" and args[2] == -math.inf:
+            args = (*args[:2], torch.finfo(args[0].dtype).min)
+        return function(*args, **kwargs or {})
+
+
+class Windowed(Finite):
     """Adds a dense mask to each square of a stock model's scores. Notes their batch and length."""
 
     def __init__(self, reach, global_places=(), heads=1):
@@ -53,7 +63,7 @@ class Windowed(TorchFunctionMode):
             scores = args[0] + self.mask(args[0])
             sees_keys = scores.amax(-1, keepdim=True) > -1e8  # or gets zeros, as in SDPA
             return function(scores, *args[1:], **kwargs) * sees_keys
-        return function(*args, **kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def reader(model):
@@ -116,7 +126,8 @@ def examine(model_type, **changes):
     stock = tiny(model_type, implementation="eager", **changes)
     inputs, target = inputs_for(model_type, stock), Target(stock)
     example = {"example": inputs} if model_type in EXAMPLES else {}
-    expected = outcome(stock, inputs)
+    with Finite():
+        expected = outcome(stock, inputs)
 
     def patched(**options):
         return lfattn.patch(copy.deepcopy(stock), **options, **example)
@@ -172,6 +183,7 @@ def examine(model_type, **changes):
         again = lfattn.from_pretrained(folder, model_class=type(stock))
     assert lfattn.describe(again) == lfattn.describe(model)
     assert distance(outcome(again, inputs)[:1], found[:1]) < 1e-5
-    assert distance(outcome(lfattn.unpatch(model), inputs), expected) == 0
+    with Finite():
+        assert distance(outcome(lfattn.unpatch(model), inputs), expected) == 0
     kind = f"`{next(iter(inputs))}`" + " with `example=`" * bool(example)
     return [kind, class_tokens, "yes" if whole else "no"]

@@ -46,6 +46,30 @@ def test_a_window_too_wide_for_the_trial_is_still_stocks():
     assert "with its sliding_window, a patched copy differs" in refusal(stock)
 
 
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma4_text"])
+def test_a_two_way_gemmas_window_survives_each_save(model_type, tmp_path):
+    model, inputs = lfattn.patch(tiny(model_type, sliding_window=40)), tokens(90)
+    model.save_pretrained(tmp_path)
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    again = lfattn.from_pretrained(tmp_path)
+    assert again.config.sliding_window == model.config.sliding_window >= 20
+    assert_close(again(**inputs)[0], model(**inputs)[0], **CLOSE)
+
+
+def test_a_two_way_gemmas_window_survives_within_another_model(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny_config("gemma3_text", sliding_window=40),
+        vision_config=sizes | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3Model(config)
+    lfattn.patch(model.language_model)
+    model.save_pretrained(tmp_path)
+    again = transformers.AutoModel.from_pretrained(tmp_path)
+    assert lfattn.describe(again.language_model) == lfattn.describe(model.language_model)
+
+
 def test_a_causal_model_is_refused():
     assert "marked causal" in refusal(tiny("llama", is_causal=True))
     # The flag alone leaves Gemma 2's mask causal.

@@ -237,7 +237,7 @@ FAMILIES |= {
     **_each("wav2vec2-bert wav2vec2-conformer", _CONFORMER),
     "sew-d": _SPEECH._replace(
         attention=("DisentangledSelfAttention",),
-        forward=deberta.second_version,
+        forward=speech.sew_d,
         methods={"get_attention_mask": speech.key_mask, "get_rel_pos": deberta.nothing},
         reads_padding=False,
     ),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.core.call import ContentBias
+from lfattn.hf.models import deberta
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections
 from lfattn.hf.runtime.attention import Bias, Weights, split_heads
@@ -98,6 +99,13 @@ def parakeet_block(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
     if (real := inputs.pop("lfattn_real", None)) is not None:
         inputs["attention_mask"] = real[:, None, None]
     return stock.run(inputs)
+
+
+def sew_d(module: Any, inputs: Inputs, stock: Stock) -> object:
+    """In releases where it takes `output_attentions`, it returns a pair only if that is set."""
+    pair = deberta.second_version(module, inputs, stock)
+    is_bare = "output_attentions" in stock.signature.names and not inputs.get("output_attentions")
+    return pair[0] if is_bare else pair
 
 
 def key_mask(module: nn.Module, inputs: Inputs, _: Stock) -> Tensor | None:

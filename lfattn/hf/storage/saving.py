@@ -84,7 +84,18 @@ def _push(
 
 def to_dict(config: PreTrainedConfig, given: Inputs, stock: Original) -> Entry:
     refresh(config)
-    return dict(stock(given)) | entry.guards(config)
+    return _with_whole_window(config, dict(stock(given)) | entry.guards(config))
+
+
+def _with_whole_window(config: PreTrainedConfig, saved: Entry) -> Entry:
+    """A two-way Gemma halves its window on loading. Older releases also save the halved one."""
+    both: Entry = {x: saved.get(x) for x in ("use_bidirectional_attention", "sliding_window")}
+    if all(both.values()) and type(config)(**both).sliding_window != config.sliding_window:
+        saved["sliding_window"] = 2 * (config.sliding_window - 1)
+    for name, part in vars(config).items():
+        if isinstance(part, PreTrainedConfig) and isinstance(saved.get(name), dict):
+            _with_whole_window(part, saved[name])
+    return saved
 
 
 def refresh(config: PreTrainedConfig) -> None:
@@ -135,6 +146,7 @@ def _stamp(
             entry.remove(part)
             stub.remove(part)
     if record is not None:
+        _with_whole_window(model.config, config)
         config.update(entry.guards(model.config), **{entry.KEY: record})
         stub.add(folder, config)
 
