@@ -198,6 +198,7 @@ def test_a_save_clears_dead_saves_and_leaves_live_ones(tmp_path, capsys):
         path.touch()
     cli.main(["info", str(tmp_path)])
     assert f"{staging.PREFIX}dead is from a save" in capsys.readouterr().out
-    with filelock.FileLock(tmp_path / f"{staging.PREFIX}live/lock"):
+    (live := tmp_path / f"{staging.PREFIX}live").mkdir()
+    with filelock.FileLock(live / "lock"):
         model.save_pretrained(tmp_path)
         assert [x.name for x in tmp_path.glob(".*")] == [f"{staging.PREFIX}live"]
