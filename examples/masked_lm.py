@@ -1,9 +1,11 @@
 """Evaluate a masked language model on a text file, and continue its pretraining on long blocks.
 
 python -m examples.masked_lm --eval valid.txt [--train train.txt --out long-roberta]
+python -m examples.masked_lm --model long-roberta --predict masked.txt words.jsonl
 """
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from transformers import (
     DataCollatorForTokenClassification,
     EvalPrediction,
     Trainer,
+    TrainingArguments,
 )
 
 from examples.common import command, encoder
 from examples.common.text import read_text
-from examples.common.training import train
+from examples.common.training import outputs, train
 
 IGNORED = -100  # transformers' label for a token with no loss
 
@@ -73,7 +76,40 @@ def bits(found: EvalPrediction) -> dict[str, float]:
     return {"bits": float(torch.as_tensor(found.predictions).sum()) / count / math.log(2)}
 
 
-def main(arguments: list[str] | None = None) -> float:
+def likeliest(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each position's best token and its probability, which do fit in memory."""
+    best, tokens = logits.float().max(-1)
+    return torch.stack([tokens, (best - logits.float().logsumexp(-1)).exp()], -1)
+
+
+def masks_in(path: Path, encoding: str | None, mask: str) -> list[dict[str, Any]]:
+    found = [
+        {"row": row, "start": x.start(), "end": x.end()}
+        for row, line in enumerate(read_text(path, encoding).split("\n"))
+        for x in re.finditer(re.escape(mask), line)
+    ]
+    if not found:
+        raise ValueError(f"{path} has no {mask}. Write that for each token to fill in.")
+    return found
+
+
+def fill(model: Any, training: TrainingArguments, tokenizer: Any, ids: list[int]) -> list[Any]:
+    """A token and its probability for each mask, in order."""
+    mask = tokenizer.mask_token_id
+    rows = [x for x in blocks(ids, tokenizer, *tokenizer.encode("")) if mask in x]
+    trainer = Trainer(
+        model, training, processing_class=tokenizer, preprocess_logits_for_metrics=likeliest
+    )
+    found = outputs(trainer, Dataset.from_dict({"input_ids": rows}))
+    return [
+        {"text": tokenizer.decode([int(best)]).strip(), "score": score}
+        for block, own in zip(rows, found.tolist(), strict=True)
+        for token, (best, score) in zip(block, own, strict=False)  # `own` is padded
+        if token == mask
+    ]
+
+
+def main(arguments: list[str] | None = None) -> float | None:
     parser = command.parser_for(__doc__)
     encoder.declare(parser, "FacebookAI/roberta-base")
     parser.add_argument("--eval-tokens", type=int, help="evaluate on this many only")
@@ -82,12 +118,19 @@ def main(arguments: list[str] | None = None) -> float:
     if options.random_positions and options.stock:
         parser.error("--random-positions can't go with --stock, which has no new positions")
     encoder.use_trained(options)
-    model, tokenizer = encoder.load(options, AutoModelForMaskedLM, "none")
+    model, tokenizer = encoder.load(
+        options, AutoModelForMaskedLM, "none", needs_head=options.predict and not options.train
+    )
     if options.random_positions and options.model != str(options.out):
         randomise_new_positions(model)
     ends = tokenizer.encode("")
-    held_out = tokenize(options.eval, options.encoding, tokenizer)[: options.eval_tokens]
-    evaluation = masked_once(held_out, tokenizer, ends, training.seed)
+    evaluation = None
+    if options.eval:
+        held_out = tokenize(options.eval, options.encoding, tokenizer)[: options.eval_tokens]
+        evaluation = masked_once(held_out, tokenizer, ends, training.seed)
+    if options.predict:
+        new = tokenize(options.predict[0], options.encoding, tokenizer)
+        places = masks_in(options.predict[0], options.encoding, tokenizer.mask_token)
     mask, pad = (
         kind(tokenizer)
         for kind in (DataCollatorForLanguageModeling, DataCollatorForTokenClassification)
@@ -105,6 +148,11 @@ def main(arguments: list[str] | None = None) -> float:
         ids = tokenize(options.train, options.encoding, tokenizer)
         trainer.train_dataset = Dataset.from_dict({"input_ids": blocks(ids, tokenizer, *ends)})
         train(trainer)
+    if options.predict:
+        filled = zip(places, fill(model, training, tokenizer, new), strict=True)
+        command.write_predictions(trainer, options.predict[1], [a | b for a, b in filled])
+    if evaluation is None:
+        return None
     result = trainer.evaluate()["eval_bits"]
     trainer.accelerator.print(
         f"{result:.3f} bits per masked token, on {len(held_out)} tokens in {len(evaluation)} "

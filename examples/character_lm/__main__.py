@@ -1,11 +1,14 @@
 """Train a character-level language model in the Longformer paper's five phases.
 
 python -m examples.character_lm --preset tiny --train train.txt --eval valid.txt --out chars
+python -m examples.character_lm --out chars --resume --predict new.txt lines.jsonl
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from safetensors.torch import load_model
@@ -17,7 +20,7 @@ from examples.character_lm.model import START, CharacterModel
 from examples.character_lm.presets import PRESETS, Preset
 from examples.common import command
 from examples.common.text import read_text
-from examples.common.training import train
+from examples.common.training import outputs, train
 
 IGNORED = -100
 MOST_WARMUP = 10_000
@@ -75,7 +78,19 @@ def run_phases(
         train(trainer)
 
 
-def main(arguments: list[str] | None = None) -> float:
+def scored_lines(trainer: Trainer, text: str, preset: Preset) -> Iterator[dict[str, Any]]:
+    """Each line's bits per character, its end included, given all the text before it."""
+    rows = Sequences(text, preset.eval_length, preset.eval_step)
+    found = torch.as_tensor(outputs(trainer, rows))
+    nats = torch.cat([x[rows[at]["labels"] != IGNORED] for at, x in enumerate(found)])
+    lines = list(re.finditer(r".*\n|.+", text))
+    parts = nats.split([len(line[0].encode()) for line in lines])
+    for row, (line, own) in enumerate(zip(lines, parts, strict=True)):
+        bits = float(own.sum()) / math.log(2) / len(line[0])
+        yield {"row": row, "start": line.start(), "end": line.end(), "score": bits}
+
+
+def main(arguments: list[str] | None = None) -> float | None:
     parser = command.parser_for(__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="tiny")
     parser.add_argument("--steps", type=int, nargs=5, help="in each phase (default: the preset's)")
@@ -97,7 +112,8 @@ def main(arguments: list[str] | None = None) -> float:
         parser.error("there is no model yet: pass --train, or --resume to evaluate --out's")
     if training.max_steps > 0 or min(options.steps or preset.steps) < 1:
         parser.error("each phase has its own number of steps, at least 1: set them with --steps")
-    held_out = read_text(options.eval, options.encoding)[: options.eval_characters]
+    held_out = options.eval and read_text(options.eval, options.encoding)[: options.eval_characters]
+    new = options.predict and read_text(options.predict[0], options.encoding)
     model = CharacterModel(preset)
     if options.train:
         text = read_text(options.train, options.encoding)
@@ -106,7 +122,13 @@ def main(arguments: list[str] | None = None) -> float:
         model.phase = len(preset.steps) - 1
         load_model(model, options.out / f"phase-{len(preset.steps)}" / "model.safetensors")
 
-    trainer = Trainer(model, training)
+    if new:
+        trainer = Trainer(model, training)
+        lines = list(scored_lines(trainer, new, preset))
+        command.write_predictions(trainer, options.predict[1], lines)
+    if not options.eval:
+        return None
+    trainer = Trainer(model, training, preprocess_logits_for_metrics=lambda nats, _: nats.sum(1))
     found = trainer.predict(Sequences(held_out, preset.eval_length, preset.eval_step))
     result = float(torch.as_tensor(found.predictions).sum()) / math.log(2) / len(held_out)
     trainer.accelerator.print(f"{result:.3f} bits per character, on {len(held_out)} characters")

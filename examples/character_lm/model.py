@@ -53,7 +53,7 @@ class CharacterModel(nn.Module):
         self.predict = nn.Sequential(nn.LayerNorm(preset.width), nn.Linear(preset.width, 256))
 
     def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """`labels` holds each position's next byte, or -100. "nats" is each sequence's total."""
+        """`labels` holds each position's next byte, or -100. "nats" is each one's loss."""
         x, half = self.embed(input_ids), self.preset.width // self.preset.heads // 2
         position, column = (torch.arange(n, device=x.device) for n in (x.shape[1], half))
         angle = position[:, None, None] * 10_000 ** (-column / half)
@@ -61,4 +61,4 @@ class CharacterModel(nn.Module):
             x = checkpoint(layer, x, angle, window, use_reentrant=False)
         logits = self.predict(x).float().flatten(0, 1)
         losses = nn.functional.cross_entropy(logits, labels.flatten(), reduction="none")
-        return {"loss": losses.sum() / (labels >= 0).sum(), "nats": losses.view_as(labels).sum(1)}
+        return {"loss": losses.sum() / (labels >= 0).sum(), "nats": losses.view_as(labels)}

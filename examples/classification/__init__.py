@@ -100,7 +100,7 @@ def prediction(problem: str, classes: list[str], logits: Tensor) -> dict[str, An
 
 def main(arguments: list[str] | None = None) -> float | None:
     """Returns the accuracy on --eval, or for regression the RMSE."""
-    parser = command.parser_for(__doc__, predicts=True)
+    parser = command.parser_for(__doc__)
     encoder.declare(parser, "FacebookAI/roberta-base")
     parser.add_argument("--text-column", default="text")
     parser.add_argument("--label-column", default="label")

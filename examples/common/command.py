@@ -22,17 +22,16 @@ _MAY_OVERRULE = {"longest_answer", "allow_no_answer"}  # remembered, but trainin
 _RESULTS = ("answers.jsonl", "predictions.conll")  # which --eval writes to --out
 
 
-def parser_for(description: str | None, predicts: bool = False) -> argparse.ArgumentParser:
+def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
         epilog="Other options go to TrainingArguments, such as --learning-rate and --max-steps.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--eval", type=Path, required=not predicts, help="the file to evaluate on")
-    if predicts:
-        about = "a file that needs no labels, and a new file for the predictions"
-        parser.add_argument("--predict", type=Path, nargs=2, metavar=("IN", "OUT"), help=about)
+    parser.add_argument("--eval", type=Path, help="the file to evaluate on")
+    about = "a file that needs no labels, and a new file for the predictions"
+    parser.add_argument("--predict", type=Path, nargs=2, metavar=("IN", "OUT"), help=about)
     parser.add_argument("--train", type=Path, help="the file to train on; needs --out")
     parser.add_argument("--out", type=Path, help="a new folder for checkpoints and results")
     parser.add_argument("--resume", action="store_true", help="go on from --out's last checkpoint")
@@ -47,7 +46,7 @@ def parse(
     options, rest = parser.parse_known_args(arguments)
     if (options.train or options.resume) and not options.out:
         parser.error("--train and --resume need --out, a folder for the checkpoints")
-    if predict := getattr(options, "predict", None):
+    if predict := options.predict:
         if predict[1].exists() or not (
             predict[1].parent.is_dir() or predict[1].parent == options.out
         ):

@@ -25,16 +25,16 @@ def use_trained(options: argparse.Namespace) -> None:
 
 
 def load(
-    options: argparse.Namespace, head: Any, global_tokens: str, needs_head: bool = False
+    options: argparse.Namespace, head: Any, global_tokens: str, needs_head: bool = False, **kw: Any
 ) -> Any:
-    """The model, and a tokenizer whose `model_max_length` is the length to use."""
+    """The model, with `kw` in its config, and a tokenizer that holds the length to use."""
     if options.length is not None and options.length < 8:
         raise ValueError(f"--length must be at least 8 tokens, got {options.length}.")
     saved = getattr(AutoConfig.from_pretrained(options.model), "lfattn", None)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     if options.stock and (saved or options.window or options.trained_length):
         raise ValueError("--stock takes no --window or --trained-length, and no converted model.")
-    model, report = head.from_pretrained(options.model, output_loading_info=True)
+    model, report = head.from_pretrained(options.model, output_loading_info=True, **kw)
     if needs_head and report["missing_keys"]:
         raise ValueError(
             f"{options.model} was not trained for this task: it has no "

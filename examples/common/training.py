@@ -22,6 +22,7 @@ def train(trainer: Trainer) -> None:
         trainer._load_from_checkpoint(checkpoint)  # `train` would take one step too many
     else:
         trainer.train(checkpoint)
+        trainer.save_state()
     trainer.save_model()
 
 

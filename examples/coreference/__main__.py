@@ -57,7 +57,7 @@ def resolve(trainer: Trainer, rows: Any) -> Iterator[tuple[dict[Span, int], dict
 
 
 def main(arguments: list[str] | None = None) -> dict[int, float] | None:
-    parser = command.parser_for(__doc__, predicts=True)
+    parser = command.parser_for(__doc__)
     encoder.declare(parser, "FacebookAI/roberta-base")
     parser.add_argument("--longest-mention", type=int, default=30, help="in words")
     parser.add_argument("--mentions-per-word", type=float, default=0.4, help="spans to rank")

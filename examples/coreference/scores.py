@@ -3,16 +3,24 @@
 import collections
 import itertools
 import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from scorch import scores
 
 from examples.coreference.conll import Span
 
-_METRICS = {"MUC": scores.muc, "B³": scores.b_cubed, "CEAF-e": scores.ceaf_e}
+# Each metric, and what an entity of this many mentions adds to its denominators.
+_METRICS: dict[str, tuple[Any, Callable[[int], int]]] = {
+    "MUC": (scores.muc, lambda size: size - 1),
+    "B³": (scores.b_cubed, lambda size: size),
+    "CEAF-e": (scores.ceaf_e, lambda size: 1),
+}
+Counts = Sequence[float]  # recall's numerator and denominator, then precision's
 
 
 def pairs(entities: list[dict[Span, int]], apart: int) -> set[tuple[int, Span, Span]]:
-    """The pairs of mentions of one entity whose starts are at least this many words apart."""
+    """The pairs of mentions of one entity whose starts are at least this far apart."""
     return {
         (index, a, b)
         for index, found in enumerate(entities)
@@ -21,16 +29,32 @@ def pairs(entities: list[dict[Span, int]], apart: int) -> set[tuple[int, Span, S
     }
 
 
-def _clusters(entities: list[dict[Span, int]]) -> list[set[tuple[int, Span]]]:
+def _clusters(mentions: dict[Span, int]) -> list[set[Span]]:
+    """As in CoNLL-2012, a lone mention is no entity."""
     found = collections.defaultdict(set)
-    for index, mentions in enumerate(entities):
-        for span, entity in mentions.items():
-            found[index, entity].add((index, span))
+    for span, entity in mentions.items():
+        found[entity].add(span)
     return [cluster for cluster in found.values() if len(cluster) > 1]
 
 
-def conll_f1(true: list[dict[Span, int]], guessed: list[dict[Span, int]]) -> dict[str, float]:
-    """As in CoNLL-2012, counts are summed over documents, and a lone mention is no entity."""
+def counts(true: dict[Span, int], guessed: dict[Span, int]) -> dict[str, Counts]:
+    """One document's, for each metric."""
     key, response = _clusters(true), _clusters(guessed)
-    found = {name: float(metric(key, response)[2]) for name, metric in _METRICS.items()}
+    found: dict[str, Counts] = {}
+    for name, (metric, weight) in _METRICS.items():
+        recall, precision, _ = map(float, metric(key, response))
+        wanted, given = (sum(weight(len(x)) for x in side) for side in (key, response))
+        found[name] = recall * wanted, wanted, precision * given, given
+    return found
+
+
+def f1(documents: Iterable[Counts]) -> float:
+    """Counts are summed over documents, as the official scorer does."""
+    found, wanted, right, given = map(sum, zip(*documents, strict=True))
+    return float(statistics.harmonic_mean([found / (wanted or 1), right / (given or 1)]))
+
+
+def conll_f1(true: list[dict[Span, int]], guessed: list[dict[Span, int]]) -> dict[str, float]:
+    each = [counts(*sides) for sides in zip(true, guessed, strict=True)]
+    found = {name: f1(x[name] for x in each) for name in _METRICS}
     return found | {"their mean": statistics.fmean(found.values())}

@@ -145,7 +145,7 @@ def _training_set(trainer: Trainer, options: argparse.Namespace) -> tuple[Datase
 
 def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     """Returns exact match and F1 on --eval."""
-    parser = command.parser_for(__doc__, predicts=True)
+    parser = command.parser_for(__doc__)
     encoder.declare(parser, "distilbert/distilbert-base-cased-distilled-squad")
     parser.add_argument("--overlap", type=int, default=128, help="tokens that two chunks share")
     parser.add_argument(
@@ -162,8 +162,9 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     encoder.use_trained(options)
     held_out = options.eval and files.read(options.eval, options.encoding)
     new = options.predict and files.read(options.predict[0], options.encoding, labelled=False)
+    # A start and an end, however many classes the checkpoint's own head had.
     model, tokenizer = encoder.load(
-        options, AutoModelForQuestionAnswering, "first", needs_head=not options.train
+        options, AutoModelForQuestionAnswering, "first", needs_head=not options.train, num_labels=2
     )
     for asked in [*(held_out or []), *(new or [])] if options.train else []:
         passes(asked, tokenizer, options.overlap)  # to fail before training, and not after it

@@ -101,7 +101,7 @@ def _tags_in(documents: list[Document]) -> list[str]:
 
 def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     """Returns accuracy and F1 on --eval."""
-    parser = command.parser_for(__doc__, predicts=True)
+    parser = command.parser_for(__doc__)
     encoder.declare(parser, "FacebookAI/roberta-base")
     parser.add_argument("--overlap", type=int, default=128, help="tokens that two chunks share")
     parser.add_argument("--word-column", type=int, default=1, help="counted from 1")

@@ -1,12 +1,44 @@
-"""The coreference recipe's scores, and its reading of a document in chunks."""
+"""Does the coreference recipe learn long links, read in chunks, and score as published?"""
 
 import types
 
 import pytest
 import torch
 
+from compile_tests.support.recipes import lines_of, on_task, run
+from examples.coreference import __main__ as coreference
+from examples.coreference import conll
 from examples.coreference.model import SpanRanker
 from examples.coreference.scores import conll_f1
+
+
+def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
+    task = [*on_task(files, "coreference", tmp_path, 400), "--window", 16, "--head-rate", 3e-3]
+    task += ["--longest-mention", 3, "--mentions-per-word", 0.05, "--save-steps", 400]
+    found = run(coreference, *task, "--gradient-checkpointing")
+    assert found[coreference.FAR] > 0.9
+    true, guessed = (
+        conll.read(files / "coreference-eval"),
+        conll.read(tmp_path / "predictions.conll"),
+    )
+    assert [x.words for x in guessed] == [x.words for x in true]
+    far = [coreference.pairs([x.entities for x in side], 513) for side in (true, guessed)]
+    assert len(far[0]) == 180
+    assert len(far[0] & far[1]) > 150
+    (tmp_path / "new").write_text("\n".join(true[0].words))
+    predict = ["--predict", tmp_path / "new", tmp_path / "found"]
+    assert run(coreference, *task[2:6], "--resume", *predict) == found
+    mentions = lines_of(tmp_path / "found")
+    assert {(x["start"], x["end"] - 1): x["entity"] for x in mentions} == guessed[0].entities != {}
+    assert all(0 < x["score"] <= 1 for x in mentions)
+
+
+def test_a_stock_model_resolves_coreference_in_chunks(files, tmp_path, capsys):
+    task = [*on_task(files, "coreference", tmp_path, 2), "--longest-mention", 3]
+    run(coreference, *task, "--stock", "--mentions-per-word", 0.05)
+    printed = capsys.readouterr().out
+    assert "316 documents have over 512 tokens, and are encoded in chunks" in printed
+    assert "F1 without singletons: MUC " in printed
 
 
 def document(*entities):
