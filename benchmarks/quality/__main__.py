@@ -1,6 +1,7 @@
 """Score real models on long documents, stock and patched. Run it on an otherwise idle machine.
 
-python -m benchmarks.quality wiki.valid.raw
+python -m benchmarks.quality data   # the labelled sets, in a folder: see docs/results.md
+python -m benchmarks.quality any.txt --tasks qa reranking   # can it reach a planted fact?
 """
 
 import argparse
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import record
-from benchmarks.quality.covid_qa import Papers, Passages
+from benchmarks import record, sets
+from benchmarks.quality.covid_qa import Papers, Passages, Search
 from benchmarks.quality.labelled import Labelled
 from benchmarks.quality.masked_lm import MaskedLM
 from benchmarks.quality.reading import Reading
 from benchmarks.quality.reranking import Reranking
 from benchmarks.quality.retrieval import Retrieval
+from benchmarks.quality.sentiment import Sentiment
 from benchmarks.quality.tagging import Tagging
 from benchmarks.quality.task import LONGEST, Method, Task
 from benchmarks.quality.wikigold import Wikigold
@@ -26,6 +28,7 @@ from benchmarks.race import progress
 from examples.common import command, text
 from lfattn.core.table import format_table
 
+# These make their own items from any running text.
 TASKS: dict[str, type[Task[Any]]] = {
     "reranking": Reranking,
     "qa": Reading,
@@ -33,13 +36,14 @@ TASKS: dict[str, type[Task[Any]]] = {
     "retrieval": Retrieval,
     "masked-lm": MaskedLM,
 }
-# For these the file is that set.
 LABELLED: dict[str, type[Labelled[Any]]] = {
     "wikigold": Wikigold,
     "covid-qa": Papers,
     "covid-reranking": Passages,
+    "covid-retrieval": Search,
+    "reviews": Sentiment,
 }
-ITEMS = ("400x40", "800x30", "1600x20", "4096x10")
+ITEMS = "400x40 800x30 1600x20 4096x10"
 _SHORTEST = 200  # tokens, which leaves room for the planted sentences
 
 
@@ -95,17 +99,38 @@ def lengths_of(given: str) -> list[int]:
     return [int(length)] * int(count)
 
 
+def _file_for(name: str, options: argparse.Namespace) -> Path:
+    if not options.data.is_dir():
+        return Path(options.data)
+    if name in LABELLED:
+        return sets.find(options.data, *LABELLED[name].SET)
+    return sets.find(options.data, sets.WIKITEXT[options.trials or options.overlaps])
+
+
+def _task(name: str, path: Path, options: argparse.Namespace) -> Task[Any]:
+    items = LABELLED[name].ITEMS if name in LABELLED else ITEMS
+    lengths = sorted(x for run in options.items or map(lengths_of, items.split()) for x in run)
+    if name in LABELLED:
+        return LABELLED[name](path, options.encoding, lengths, options.seed, options.trials)
+    return TASKS[name](text.read_text(path, options.encoding).split(), lengths, options.seed)
+
+
 @torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("text", type=Path, help="the file that the documents are taken from")
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *LABELLED], default=list(TASKS))
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.quality",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("data", type=Path, help="the sets' folder, or one task's file")
     parser.add_argument(
-        "--items",
+        "--tasks",
         nargs="+",
-        type=lengths_of,
-        default=list(map(lengths_of, ITEMS)),
-        help=f"TOKENSxCOUNT; default: {' '.join(ITEMS)}",
+        choices=[*LABELLED, *TASKS],
+        help=f"default: the first {len(LABELLED)} for a folder, and the others for a file",
+    )
+    parser.add_argument(
+        "--items", nargs="+", type=lengths_of, help="TOKENSxCOUNT (default: each task's own)"
     )
     parser.add_argument(
         "--trials", action="store_true", help="compare windows, or use a set's other half"
@@ -115,25 +140,25 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=record.DATA / "quality", help="for the data")
     text.declare(parser)
     options = parser.parse_args(arguments)
-    content = text.read_text(options.text, options.encoding)
-    lengths = sorted(length for run in options.items for length in run)
-    if lengths[-1] > LONGEST and not set(options.tasks) <= set(LABELLED):
+    if not options.data.exists():
+        raise ValueError(f"There is no {options.data}. docs/results.md says where to get the sets.")
+    names = options.tasks or list(LABELLED if options.data.is_dir() else TASKS)
+    if any(run[0] > LONGEST for run in options.items or ()) and set(names) & set(TASKS):
         parser.error(f"--items goes up to {LONGEST} tokens, except on a labelled set")
+    if options.overlaps and set(names) & set(LABELLED):
+        parser.error(f"--overlaps needs --tasks from {', '.join(TASKS)}")
+    paths = {name: _file_for(name, options) for name in names}
     suffix = "-overlaps" if options.overlaps else "-trials" * options.trials
     transformers.logging.set_verbosity_error()
-    for name in options.tasks:
+    for name, path in paths.items():
         progress(name)
-        if name in LABELLED:
-            task: Task[Any] = LABELLED[name](content, lengths, options.seed, options.trials)
-            methods = task.methods
-        else:
-            task = TASKS[name](content.split(), lengths, options.seed)
-            methods = task.trials if options.trials else task.methods
-            methods = task.overlaps if options.overlaps else methods
+        task = _task(name, path, options)
+        methods = task.trials if options.trials and name in TASKS else task.methods
+        methods = task.overlaps if options.overlaps else methods
         results = measure(task, methods())
         for found in results["methods"].values() if suffix else ():
             del found["seconds"]  # so that trials need no idle machine
-        results |= {"text": options.text.name, "seed": options.seed}
+        results |= {"text": path.name, "seed": options.seed}
         record.write(options.out / f"{name}{suffix}.json", "cpu", results)
         print(f"\n{name}, {task.MODEL}\n\n{report(results)}\n", flush=True)
 

@@ -1,4 +1,4 @@
-"""Ask COVID-QA's questions of whole papers, and of passages from them.
+"""With COVID-QA's questions: read papers, rank passages from them, and find the right paper.
 
 Trials use every other paper from the first, and results the rest.
 """
@@ -11,13 +11,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from benchmarks import sets
 from benchmarks.quality.labelled import WHOLE, Labelled
-from benchmarks.quality.reading import Reading
+from benchmarks.quality.reading import Reading, best_answer, read_chunks
 from benchmarks.quality.reranking import Reranking
+from benchmarks.quality.retrieval import BEST_CHUNK, LATE, Retrieval
 from benchmarks.quality.task import BARE, CHUNKS, RECOMMENDED, TRUNCATED, Method, Output
-from examples.question_answering import LONGEST_ANSWER, best_span, scores
+from examples.common.text import read_text
+from examples.question_answering import LONGEST_ANSWER, scores
 
 BALANCED, UNBALANCED = "patch with balance=True", "patch without balance"
 _SHORTEST_PASSAGE, _AFTER_ANSWER = 300, 100  # tokens
@@ -33,9 +37,12 @@ class _Question(NamedTuple):
 
 
 class _CovidQA(Labelled[Output]):
+    SET = sets.COVID_QA
+
     def questions(self) -> Iterator[_Question]:
+        text = read_text(self.path, self.encoding)
         try:
-            papers = [x for part in json.loads(self.text)["data"] for x in part["paragraphs"]]
+            papers = [x for part in json.loads(text)["data"] for x in part["paragraphs"]]
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError("Give COVID-QA's JSON file, in SQuAD's layout.") from error
         for paper in papers[0 if self.is_trial else 1 :: 2]:
@@ -52,6 +59,7 @@ class Papers(_CovidQA[tuple[float, float]]):
 
     MODEL, HEAD, METRIC = Reading.MODEL, Reading.HEAD, "F1"
     TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = Reading.TRAINED_LENGTH, True
+    ITEMS = "4096x16 8192x40 16384x12"
 
     @property
     def stock_limit(self) -> int:
@@ -78,20 +86,15 @@ class Papers(_CovidQA[tuple[float, float]]):
 
     def _answer(self, model: PreTrainedModel, item: int, **options: object) -> tuple[float, float]:
         asked: _Question = self.items[item]
-        found = self.tokenizer([asked.text], [asked.paper], truncation="only_second", **options)
-        spans, by_start, is_right = [], [], []
-        for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
-            out = model(inputs["input_ids"], inputs["attention_mask"])
-            places = torch.tensor([part == 1 for part in chunk.sequence_ids])
-            starts, ends = out.start_logits[0, places], out.end_logits[0, places]
-            first, last = torch.tensor(chunk.offsets)[places].T
-            score, opening, closing = best_span(starts, ends)
-            spans.append((score, asked.paper[first[opening] : last[closing]]))
+        chunks = list(read_chunks(self, model, asked.text, asked.paper, **options))
+        by_start = []
+        for starts, ends, _ in chunks:
             ends = torch.nn.functional.pad(ends, (0, LONGEST_ANSWER - 1), value=-torch.inf)
             by_start.append(starts + ends.unfold(0, LONGEST_ANSWER, 1).logsumexp(1))
-            is_right.append((last > asked.start) & (first < asked.start + len(asked.answer)))
-        belief = torch.cat(by_start).softmax(0)[torch.cat(is_right)].sum()
-        return scores(max(spans)[1], asked.answer)[1], float(belief)
+        first, last = torch.cat([x.offsets for x in chunks]).T
+        is_right = (last > asked.start) & (first < asked.start + len(asked.answer))
+        belief = torch.cat(by_start).softmax(0)[is_right].sum()
+        return scores(best_answer(chunks, asked.paper), asked.answer)[1], float(belief)
 
     def score(self, outputs: Sequence[tuple[float, float]], items: Sequence[int]) -> float:
         return statistics.fmean(outputs[at][0] for at in items)
@@ -103,6 +106,8 @@ class Papers(_CovidQA[tuple[float, float]]):
 
 class Passages(_CovidQA[list[float]], Reranking):
     """Of three passages from one paper, each of any length up to the limit, one has the answer."""
+
+    ITEMS = "1000x50 2000x50 4000x20"
 
     def make_items(self) -> None:
         self.items = self.choose(self.questions(), self._passages)
@@ -143,3 +148,36 @@ class Passages(_CovidQA[list[float]], Reranking):
             )
             found["step"] = float((longer - shorter)[longer != shorter].mean())
         return super().details(name, outputs) | found
+
+
+class Search(_CovidQA[Tensor], Retrieval):
+    """An item is a paper, which each question on it should find among all the items."""
+
+    ITEMS = "4096x49 32768x49"
+
+    def make_items(self) -> None:
+        papers: dict[str, list[_Question]] = {}
+        for asked in self.questions():
+            papers.setdefault(asked.paper, []).append(asked)
+        chosen = self.choose(papers.values(), lambda x, a, b: a < len(x[0].tokens) <= b and x)
+        self.items = [questions[0].paper for questions in chosen]
+        self.queries = {
+            at: [self._embed(self.stock, x.text, self.stock_limit) for x in questions]
+            for at, questions in enumerate(chosen)
+        }
+
+    def methods(self) -> dict[str, Method[Tensor]]:
+        model = self.patched_model(trained_length=self.TRAINED_LENGTH, max_length="any")
+        return {
+            TRUNCATED: functools.partial(self.read, self.stock, self.stock_limit),
+            CHUNKS: self.read_in_chunks,
+            RECOMMENDED: functools.partial(self.read, model, WHOLE),
+            BEST_CHUNK: self._chunks,
+            LATE: functools.partial(self._spans, model),
+        }
+
+    def rival(self, name: str) -> str:
+        return BEST_CHUNK if name == LATE else CHUNKS
+
+    def details(self, name: str, outputs: dict[str, Sequence[Any]]) -> dict[str, float]:
+        return super().details(name, outputs) | {"queries": sum(map(len, self.queries.values()))}

@@ -1,23 +1,27 @@
 """What the tasks on labelled sets share. Their file is the set, as it is published."""
 
 import itertools
-import random
-import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
+from benchmarks import gaps
 from benchmarks.quality.task import CHUNKS, Output, Task
 
 Item = TypeVar("Item")
 WHOLE = 2**29  # as a limit, none
-_RESAMPLINGS = 1000
 
 
 class Labelled(Task[Output]):
     """A length is an upper limit, and the next shorter one the lower. A count is the most taken."""
 
-    def __init__(self, text: str, lengths: Sequence[int], seed: int, is_trial: bool) -> None:
-        self.text, self.is_trial = text, is_trial
+    SET: ClassVar[tuple[str, ...]]  # the names that its file may have
+    ITEMS: ClassVar[str]  # those of the published figures
+
+    def __init__(
+        self, path: Path, encoding: str | None, lengths: Sequence[int], seed: int, is_trial: bool
+    ) -> None:
+        self.path, self.encoding, self.is_trial = path, encoding, is_trial
         super().__init__([], lengths, seed)
 
     def choose(self, candidates: Iterable[Item], fit: Callable[[Item, int, int], Any]) -> list[Any]:
@@ -35,10 +39,10 @@ class Labelled(Task[Output]):
         self.lengths = lengths
         return items
 
+    def rival(self, name: str) -> str:
+        """The stock method that this one is measured against."""
+        return CHUNKS
+
     def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, float]:
-        """The 95% interval of its gap to chunks, by resampling the items."""
-        chance, items = random.Random(0), range(len(self.lengths))
-        samples = (chance.choices(items, k=len(items)) for _ in range(_RESAMPLINGS))
-        gaps = (self.score(outputs[name], x) - self.score(outputs[CHUNKS], x) for x in samples)
-        low, *_, high = statistics.quantiles(gaps, n=40)
-        return {"gap from": 100 * low, "gap to": 100 * high}
+        own, other = outputs[name], outputs[self.rival(name)]
+        return gaps.interval(lambda x: self.score(own, x) - self.score(other, x), len(own))

@@ -1,14 +1,43 @@
 """Extract the answer to a question, from a document with the fact and three distractors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForQuestionAnswering, PreTrainedModel
 
 from benchmarks.quality.task import Task
 from examples.question_answering import best_span, scores
 
 _OVERLAP = 128
+
+
+class Chunk(NamedTuple):
+    """For each of the document's tokens in one pass: its logits, and its place in characters."""
+
+    starts: Tensor
+    ends: Tensor
+    offsets: Tensor
+
+
+def read_chunks(
+    task: Task[Any], model: PreTrainedModel, question: str, document: str, **options: object
+) -> Iterator[Chunk]:
+    found = task.tokenizer([question], [document], truncation="only_second", **options)
+    for chunk, inputs in zip(found.encodings, task.passes(found), strict=True):
+        out = model(inputs["input_ids"], inputs["attention_mask"])
+        places = torch.tensor([part == 1 for part in chunk.sequence_ids])
+        offsets = torch.tensor(chunk.offsets)
+        yield Chunk(out.start_logits[0, places], out.end_logits[0, places], offsets[places])
+
+
+def best_answer(chunks: Iterable[Chunk], document: str) -> str:
+    spans = []
+    for chunk in chunks:
+        score, first, last = best_span(chunk.starts, chunk.ends)
+        spans.append((score, document[chunk.offsets[first, 0] : chunk.offsets[last, 1]]))
+    return max(spans)[1]
 
 
 class Reading(Task[str]):
@@ -38,15 +67,7 @@ class Reading(Task[str]):
 
     def _answer(self, model: PreTrainedModel, item: int, **options: object) -> str:
         fact, document = self.items[item]
-        found = self.tokenizer([fact.question], [document], truncation="only_second", **options)
-        spans = []
-        for chunk, inputs in zip(found.encodings, self.passes(found), strict=True):
-            out = model(inputs["input_ids"], inputs["attention_mask"])
-            places = torch.tensor([part == 1 for part in chunk.sequence_ids]).nonzero()[:, 0]
-            score, *ends = best_span(out.start_logits[0, places], out.end_logits[0, places])
-            first, last = (chunk.offsets[places[at]] for at in ends)
-            spans.append((score, document[first[0] : last[1]]))
-        return max(spans)[1]
+        return best_answer(read_chunks(self, model, fact.question, document, **options), document)
 
     def score(self, outputs: Sequence[str], items: Sequence[int]) -> float:
         return sum(scores(outputs[at], self.items[at][0].answer)[0] for at in items) / len(items)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from transformers import AutoModel, PreTrainedModel
 
 from benchmarks.quality.task import BARE, LONGEST, Method, Task
 
+BEST_CHUNK, LATE = "stock, best chunk", "late chunking"
 _QUERIES = 5  # for each document, from five depths
 _SHORTEST_QUERY = 10  # words
 
@@ -43,11 +44,11 @@ class Retrieval(Task[Tensor]):
     def methods(self) -> dict[str, Method[Tensor]]:
         model = self.patched_model(trained_length=self.TRAINED_LENGTH, max_length="any")
         late = functools.partial(self._spans, model)
-        return super().methods() | {"stock, best chunk": self._chunks, "late chunking": late}
+        return super().methods() | {BEST_CHUNK: self._chunks, LATE: late}
 
     def trials(self) -> dict[str, Method[Tensor]]:
         """Also LongEmbed's two ways to squeeze a document into the trained positions."""
-        found = super().trials() | {BARE: self.patched(), "stock, best chunk": self._chunks}
+        found = super().trials() | {BARE: self.patched(), BEST_CHUNK: self._chunks}
         for attention, model in (
             ("full", self.stock),
             ("windowed", self.patched_model(window=512)),
@@ -64,12 +65,22 @@ class Retrieval(Task[Tensor]):
         return torch.nn.functional.normalize(self._chunks(item).mean(0, keepdim=True))
 
     def score(self, outputs: Sequence[Tensor], items: Sequence[int]) -> float:
-        asked = [(item, query) for item in items for query in self.queries[item]]
-        if not asked:
+        if not (count := sum(len(self.queries[at]) for at in items)):
             raise ValueError("The text has no sentences to use as queries. Give running prose.")
-        queries = torch.cat([query for _, query in asked])
-        best = torch.stack([(queries @ x.T).amax(1) for x in outputs]).argmax(0)
-        return float((best == torch.tensor([item for item, _ in asked])).float().mean())
+        hits = self._hits(tuple(outputs))
+        return sum(hits[at] for at in items) / count
+
+    @functools.cached_property
+    def _hits(self) -> Callable[[tuple[Tensor, ...]], list[int]]:
+        """How many of each item's queries find it. Cached, since a bootstrap asks very often."""
+
+        def hits(outputs: tuple[Tensor, ...]) -> list[int]:
+            items = torch.tensor([at for at, own in self.queries.items() for _ in own])
+            queries = torch.cat([query for own in self.queries.values() for query in own])
+            best = torch.stack([(queries @ x.T).amax(1) for x in outputs]).argmax(0)
+            return items[best == items].bincount(minlength=len(outputs)).tolist()
+
+        return functools.cache(hits)
 
     def _chunks(self, item: int) -> Tensor:
         return self._embed(

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
+from benchmarks import sets
 from benchmarks.quality.labelled import WHOLE, Labelled
 from benchmarks.quality.task import BARE, RECOMMENDED, Method
+from examples.common.text import read_text
 
 _Entities = set[tuple[int, int, str]]  # first word, last, and kind
 _OVERLAP = 128  # of chunks
@@ -20,6 +22,7 @@ class Wikigold(Labelled[_Entities]):
     HEAD = AutoModelForTokenClassification
     METRIC = "F1"
     TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 128, False
+    SET, ITEMS = sets.WIKIGOLD, "8192x145"
 
     def make_items(self) -> None:
         def fit(article: str, shortest: int, longest: int) -> object:
@@ -30,7 +33,8 @@ class Wikigold(Labelled[_Entities]):
             length = len(self.tokenizer(words, is_split_into_words=True, verbose=False).input_ids)
             return shortest < length <= longest and (words, _entities([tag for _, tag in rows]))
 
-        self.items = self.choose(filter(str.strip, self.text.split("-DOCSTART- O")), fit)
+        articles = read_text(self.path, self.encoding).split("-DOCSTART- O")
+        self.items = self.choose(filter(str.strip, articles), fit)
 
     def methods(self) -> dict[str, Method[_Entities]]:
         found = {name: x for name, x in super().methods().items() if name != BARE}

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks.quality.__main__ import main
+from benchmarks.quality.retrieval import BEST_CHUNK, LATE
 from benchmarks.quality.task import BARE, CHUNKS, RECOMMENDED, TRUNCATED
 from examples.long_document import default_text
 
@@ -63,9 +64,15 @@ FILLER = "The valley is wide and the fields are green in May . "
 
 
 def labelled(tmp_path, task, content, items):
-    (tmp_path / "set").write_text(content, encoding="utf-8")
-    main([str(tmp_path / "set"), "--tasks", task, "--items", items, "--out", str(tmp_path)])
-    return json.loads((tmp_path / f"{task}.json").read_text())["results"]["methods"]
+    name = "wikigold.conll" if task == "wikigold" else "covid-qa.json"
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    return from_folder(tmp_path, task, items)
+
+
+def from_folder(tmp_path, task, items):
+    out = tmp_path / "out"
+    main([str(tmp_path), "--tasks", task, "--items", items, "--out", str(out)])
+    return json.loads((out / f"{task}.json").read_text())["results"]["methods"]
 
 
 def test_wikigolds_layout(tmp_path):
@@ -87,3 +94,26 @@ def test_covid_qas_layout(tmp_path, task, count):
     assert all(x["all"] == 1 for name, x in found.items() if name != TRUNCATED)
     with pytest.raises(ValueError, match="SQuAD's layout"):
         labelled(tmp_path, task, FILLER, "600x1")
+
+
+def test_a_paper_is_found_by_what_truncation_cuts_off(tmp_path):
+    topics = {"Which virus causes measles?": "Measles is a disease caused by a virus . "}
+    topics["How is bread baked?"] = "Bread is baked from dough in a hot oven . "
+    papers = []
+    for question, text in topics.items():
+        asked = {"question": question, "answers": [{"text": "The", "answer_start": 0}]}
+        papers += [{"context": "", "qas": []}, {"context": FILLER * 25 + text * 30, "qas": [asked]}]
+    content = json.dumps({"data": [{"paragraphs": papers}]})
+    found = labelled(tmp_path, "covid-retrieval", content, "900x2")
+    assert [found[x]["all"] for x in (CHUNKS, RECOMMENDED, BEST_CHUNK, LATE)] == [1] * 4
+    assert (found[TRUNCATED]["all"], found[TRUNCATED]["gap to"]) == (0.5, 0)
+
+
+def test_reviews_as_they_are_published(tmp_path):
+    with pytest.raises(ValueError, match=r"has no txt_sentoken or .* docs/results\.md says where"):
+        from_folder(tmp_path, "reviews", "1200x2")
+    for name, verdict in (("pos", "A warm, wonderful film . "), ("neg", "A dull, awful mess . ")):
+        (folder := tmp_path / "txt_sentoken" / name).mkdir(parents=True)
+        (folder / "cv100_1.txt").write_text(FILLER * 43 + verdict * 90)
+    found = from_folder(tmp_path, "reviews", "1200x2")
+    assert (found[TRUNCATED]["all"], found[BARE]["all"]) == (0.5, 1)
