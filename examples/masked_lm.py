@@ -97,10 +97,15 @@ def fill(model: Any, training: TrainingArguments, tokenizer: Any, ids: list[int]
     """A token and its probability for each mask, in order."""
     mask = tokenizer.mask_token_id
     rows = [x for x in blocks(ids, tokenizer, *tokenizer.encode("")) if mask in x]
+    data = Dataset.from_dict({"input_ids": rows})
     trainer = Trainer(
-        model, training, processing_class=tokenizer, preprocess_logits_for_metrics=likeliest
+        model,
+        training,
+        eval_dataset=data,  # which it insists on after --eval-strategy
+        processing_class=tokenizer,
+        preprocess_logits_for_metrics=likeliest,
     )
-    found = outputs(trainer, Dataset.from_dict({"input_ids": rows}))
+    found = outputs(trainer, data)
     return [
         {"text": tokenizer.decode([int(best)]).strip(), "score": score}
         for block, own in zip(rows, found.tolist(), strict=True)

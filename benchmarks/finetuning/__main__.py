@@ -110,7 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
         study, chosen = STUDIES[name](path, options.model), options.out / f"{name}-trials.json"
         setting: dict[str, Any] = {
             "model": study.model,
-            "options": " ".join([study.OPTIONS, *more]),
+            "options": {x: " ".join([*study.arguments(x), *more]) for x in METHODS},
             "documents": {split: len(x) for split, x in study.splits.items()},
         }
         if options.trials:

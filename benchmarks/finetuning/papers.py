@@ -17,7 +17,7 @@ _Scores = list[dict[str, float]]  # for each question on a paper
 class Papers(Study[list[Question], _Scores]):
     MODEL, SET = "cross-encoder/ms-marco-TinyBERT-L2-v2", sets.COVID_QA
     RECIPE = question_answering.main
-    OPTIONS = "--num-train-epochs 2 --overlap 64 --longest-answer 60"
+    OPTIONS = "--overlap 64 --longest-answer 60"
     RATES = (2e-4, 6e-4)
 
     def read(self, path: Path) -> list[tuple[int, list[Question]]]:
@@ -30,10 +30,11 @@ class Papers(Study[list[Question], _Scores]):
         return [end for _, end in tokens.offsets]
 
     def options(self, method: str) -> str:
-        """A step has one paper, or about as many chunks as one has."""
-        batch = f"--per-device-train-batch-size {8 if method == CHUNKS else 1}"
+        """Each takes about as many steps. A paper has 8 chunks, and its start 1 answer in 5."""
+        epochs, batch = 10 if method == CUT else 2, 8 if method == CHUNKS else 1
+        steps = f"--num-train-epochs {epochs} --per-device-train-batch-size {batch}"
         patch = f"--trained-length {LIMIT} --length {LONGEST + LIMIT}"
-        return f"{super().options(method) or patch} {batch}"
+        return f"{super().options(method) or patch} {steps}"
 
     def written(self, method: str, documents: list[list[Question]], labelled: bool) -> str:
         """A model that reads a paper's start learns from the questions that it answers."""

@@ -55,6 +55,9 @@ class Study(abc.ABC, Generic[Document, Outcome]):
     def options(self, method: str) -> str:
         return "" if method == PATCHED else f"--stock --length {LIMIT}"
 
+    def arguments(self, method: str) -> list[str]:
+        return f"{self.OPTIONS} {self.options(method)}".split()
+
     def run(
         self, method: str, split: str, rate: float, seed: int, more: Sequence[str]
     ) -> tuple[list[Outcome], float]:
@@ -65,7 +68,7 @@ class Study(abc.ABC, Generic[Document, Outcome]):
             new.write_text(self.written(method, self.splits[split], False), "utf-8")
             arguments = ["--train", train, "--out", out, "--predict", new, found]
             arguments += ["--model", self.model, "--learning-rate", rate, "--seed", seed]
-            arguments += f"{self.OPTIONS} {self.options(method)} --encoding utf-8".split()
+            arguments += [*self.arguments(method), "--encoding", "utf-8"]
             arguments += ["--save-strategy", "no", "--logging-strategy", "no", *more]
             with contextlib.redirect_stdout(sys.stderr):
                 type(self).RECIPE(list(map(str, arguments)))

@@ -5,8 +5,9 @@ python -m benchmarks.quality any.txt --tasks qa reranking   # can it reach a pla
 """
 
 import argparse
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +86,9 @@ def report(results: dict[str, Any]) -> str:
     rows = [[results["metric"], *counted, "time", *details]]
     for name, x in results["methods"].items():
         seconds = f"{x['seconds']:.0f} s" if "seconds" in x else ""
-        others = (f"{x[key]:.1f}" if key in x else "" for key in details)
-        rows.append([name, *(f"{100 * x[group]:.1f}" for group in groups), seconds, *others])
+        others = (x.get(key, "") for key in details)
+        cells = (f"{one:.1f}" if isinstance(one, float) else str(one) for one in others)
+        rows.append([name, *(f"{100 * x[group]:.1f}" for group in groups), seconds, *cells])
     return format_table(rows)
 
 
@@ -107,12 +109,14 @@ def _file_for(name: str, options: argparse.Namespace) -> Path:
     return sets.find(options.data, sets.WIKITEXT[options.trials or options.overlaps])
 
 
-def _task(name: str, path: Path, options: argparse.Namespace) -> Task[Any]:
+def _task(
+    name: str, path: Path, options: argparse.Namespace, read: Callable[[Path, str | None], str]
+) -> Task[Any]:
     items = LABELLED[name].ITEMS if name in LABELLED else ITEMS
     lengths = sorted(x for run in options.items or map(lengths_of, items.split()) for x in run)
     if name in LABELLED:
         return LABELLED[name](path, options.encoding, lengths, options.seed, options.trials)
-    return TASKS[name](text.read_text(path, options.encoding).split(), lengths, options.seed)
+    return TASKS[name](read(path, options.encoding).split(), lengths, options.seed)
 
 
 @torch.no_grad()
@@ -150,9 +154,10 @@ def main(arguments: list[str] | None = None) -> None:
     paths = {name: _file_for(name, options) for name in names}
     suffix = "-overlaps" if options.overlaps else "-trials" * options.trials
     transformers.logging.set_verbosity_error()
+    read = functools.cache(text.read_text)  # a pipe can be read only once
     for name, path in paths.items():
         progress(name)
-        task = _task(name, path, options)
+        task = _task(name, path, options, read)
         methods = task.trials if options.trials and name in TASKS else task.methods
         methods = task.overlaps if options.overlaps else methods
         results = measure(task, methods())

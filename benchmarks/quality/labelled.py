@@ -43,6 +43,7 @@ class Labelled(Task[Output]):
         """The stock method that this one is measured against."""
         return CHUNKS
 
-    def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, float]:
+    def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, Any]:
         own, other = outputs[name], outputs[self.rival(name)]
-        return gaps.interval(lambda x: self.score(own, x) - self.score(other, x), len(own))
+        gap = gaps.interval(lambda x: self.score(own, x) - self.score(other, x), len(own))
+        return gap | ({} if self.rival(name) == CHUNKS else {"gap against": self.rival(name)})

@@ -52,7 +52,7 @@ class Task(abc.ABC, Generic[Output]):
     def score(self, outputs: Sequence[Output], items: Sequence[int]) -> float:
         """From 0 to 1, over these items. `outputs` has every item's."""
 
-    def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, float]:
+    def details(self, name: str, outputs: dict[str, Sequence[Output]]) -> dict[str, Any]:
         """More figures for the method of this name. `outputs` has every method's."""
         return {}
 

@@ -83,11 +83,11 @@ def scored_lines(trainer: Trainer, text: str, preset: Preset) -> Iterator[dict[s
     rows = Sequences(text, preset.eval_length, preset.eval_step)
     found = torch.as_tensor(outputs(trainer, rows))
     nats = torch.cat([x[rows[at]["labels"] != IGNORED] for at, x in enumerate(found)])
-    lines = list(re.finditer(r".*\n|.+", text))
-    parts = nats.split([len(line[0].encode()) for line in lines])
+    lines = re.findall(r".*\n|.+", text)
+    parts = nats.split([len(line.encode()) for line in lines])
     for row, (line, own) in enumerate(zip(lines, parts, strict=True)):
-        bits = float(own.sum()) / math.log(2) / len(line[0])
-        yield {"row": row, "start": line.start(), "end": line.end(), "score": bits}
+        bits = float(own.sum()) / math.log(2) / len(line)
+        yield {"row": row, "start": 0, "end": len(line.rstrip("\n")), "score": bits}
 
 
 def main(arguments: list[str] | None = None) -> float | None:

@@ -30,12 +30,12 @@ def test_character_lm_goes_through_five_phases(files, tmp_path, monkeypatch, cap
     assert run(character_lm, *common, "--resume") == found
 
     new, lines = tmp_path / "new", ["one two small\n", "\n", "Zéé QXJ\n", "large water " * 40]
-    new.write_text("".join(lines), "utf-8")
+    new.write_text("".join(lines), "utf-8", newline="\r\n")
     predict = ["--out", tmp_path, "--resume", "--predict", new]
     assert run(character_lm, *predict, tmp_path / "alone") is None
     mean = run(character_lm, *predict, tmp_path / "found", "--eval", new)
     scored = lines_of(tmp_path / "found")
-    assert ["".join(lines)[x["start"] : x["end"]] for x in scored] == lines
+    assert [(x["row"], x["end"]) for x in scored] == [(0, 13), (1, 0), (2, 7), (3, 480)]
     assert scored[2]["score"] > 2 * scored[3]["score"]
     bits = sum(x["score"] * len(lines[x["row"]]) for x in scored)
     assert bits == pytest.approx(mean * len("".join(lines)))

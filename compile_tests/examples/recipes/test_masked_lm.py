@@ -50,7 +50,8 @@ def test_masks_are_filled_in_where_they_stand(tmp_path):
     lines = ["The capital of France is <mask>.", filler, f"{filler}Thank you very <mask>!"]
     (tmp_path / "new").write_text("\r\n".join(lines), "utf-16")
     options = ["--model", "distilbert/distilroberta-base", "--length", 600, "--predict"]
-    run(masked_lm, *options, tmp_path / "new", tmp_path / "found")
+    evaluation = ["--eval", tmp_path / "new", "--eval-tokens", 50, "--eval-strategy", "steps"]
+    run(masked_lm, *evaluation, *options, tmp_path / "new", tmp_path / "found")
     found = lines_of(tmp_path / "found")
     assert [(x["row"], x["text"]) for x in found] == [(0, "Paris"), (2, "much")]
     assert [lines[x["row"]][x["start"] : x["end"]] for x in found] == ["<mask>"] * 2
