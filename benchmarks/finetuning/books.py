@@ -18,7 +18,7 @@ class Books(Study[Document, dict[str, Counts]]):
     MODEL, SET = "google/bert_uncased_L-2_H-128_A-2", sets.LITBANK
     RECIPE = coreference.main
     OPTIONS = "--num-train-epochs 8 --head-rate 3e-3 --longest-mention 12"
-    RATES = (3e-4, 1e-3, 3e-3)
+    RATES = (1e-4, 3e-4, 1e-3, 3e-3)
 
     def read(self, path: Path) -> list[tuple[int, Document]]:
         return list(enumerate(conll.read(path)))
