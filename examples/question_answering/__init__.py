@@ -11,6 +11,7 @@ pass is read in overlapping chunks, so --stock --length 384 is the usual method.
 import argparse
 import collections
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -85,7 +86,10 @@ def best_span(
 
 
 def answer(trainer: Trainer, questions: list[Question], overlap: int) -> list[dict[str, Any]]:
-    """The best span of any chunk. No answer wins if it beats that in every chunk."""
+    """The span that is furthest ahead of its own chunk's "no answer".
+
+    The loss ignores a constant added to a chunk's logits, so they don't compare across chunks.
+    """
     config: Any = getattr(trainer.model, "config", None)
     rows = [
         (at, row)
@@ -93,22 +97,23 @@ def answer(trainer: Trainer, questions: list[Question], overlap: int) -> list[di
         for row in passes(asked, trainer.processing_class, overlap)
     ]
     logits = outputs(trainer, _dataset(row for _, row in rows))
-    spans, nones = collections.defaultdict(list), collections.defaultdict(list)
+    spans = collections.defaultdict(list)
     for (at, row), *pair in zip(rows, *map(torch.as_tensor, logits), strict=True):
         offsets = row["offsets"]
-        starts, ends = (torch.cat([x[:1], x[row["first"] :][: len(offsets)]]) for x in pair)
-        total = float(starts.logsumexp(0) + ends.logsumexp(0))
+        starts, ends = (
+            torch.cat([x[:1], x[row["first"] :][: len(offsets)]]).log_softmax(0) for x in pair
+        )
         score, first, last = best_span(starts[1:], ends[1:], config.longest_answer)
-        spans[at].append((score, int(offsets[first, 0]), int(offsets[last, 1]), total))
-        nones[at].append((float(starts[0] + ends[0]), total))
+        lead = score - float(starts[0] + ends[0])
+        spans[at].append((lead, int(offsets[first, 0]), int(offsets[last, 1]), score))
     found = []
     for at, asked in enumerate(questions):
-        (score, start, end, total), none = max(spans[at]), min(nones[at])
+        lead, start, end, score = max(spans[at])
         start, end = asked.as_written((start, end))
         one: dict[str, Any] = {"answer": asked.written[start:end], "start": start, "end": end}
-        if config.allow_no_answer and none[0] > score:
-            (score, total), one = none, {"answer": "", "start": None, "end": None}
-        one["score"] = float(torch.tensor(score - total).exp())
+        if config.allow_no_answer and lead < 0:
+            score, one = score - lead, {"answer": "", "start": None, "end": None}
+        one["score"] = math.exp(score)
         found.append(command.row_of(at, asked.id) | {"question": asked.text} | one)
     return found
 

@@ -53,6 +53,28 @@ def test_the_questions_tokens_are_global_and_answers_are_placed(files):
     assert (question_answering.scores(""), question_answering.scores("mill")) == ((1, 1), (0, 0))
 
 
+@pytest.mark.parametrize("lead", [2.0, -1.0])
+def test_chunks_are_compared_by_their_lead_over_no_answer(files, tmp_path, monkeypatch, lead):
+    """The first chunk has by far the highest logits, and says that it has no answer."""
+
+    def outputs(trainer, rows):
+        logits = torch.full((len(rows), 60), -50.0)
+        for one, row in zip(logits, rows, strict=True):
+            one[0], one[row["first"]] = 0, -3
+        logits[0] += 100
+        logits[-1][rows[-1]["first"]] = lead
+        return logits, logits
+
+    monkeypatch.setattr(question_answering, "outputs", outputs)
+    data = write(tmp_path / "data", [{"question": "Which?", "context": "so " * 99, "answer": "so"}])
+    options = ["--train", data, "--out", tmp_path / "out", "--model", files / "model"]
+    options += ["--max-steps", 1, "--stock", "--length", 60, "--overlap", 8, "--allow-no-answer"]
+    run(question_answering, *options, "--predict", data, tmp_path / "found")
+    (found,) = lines_of(tmp_path / "found")
+    assert found["start"] > 100 if lead > 0 else found["start"] is None
+    assert found["score"] == pytest.approx(torch.tensor(abs(lead)).sigmoid().item() ** 2)
+
+
 def test_a_reader_keeps_long_answers_and_none_from_its_training(files, tmp_path, capsys):
     answer = f"red {'on ' * 40}café"
     rows = [
