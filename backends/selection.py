@@ -3,8 +3,8 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 
@@ -41,8 +41,6 @@ NAMES = tuple(_BACKENDS)
 _FASTEST_FIRST = {"cpu": ("tvm", "chunks"), "cuda": ("triton", "tvm", "chunks")}
 _PORTABLE = ("chunks",)
 
-_Backend = TypeVar("_Backend")
-_Returned = TypeVar("_Returned")
 _overrides: dict[object, str] = {}  # the `use_backend` blocks now open, oldest first
 _broken: set[tuple[object, ...]] = set()  # by `_case`: another dtype or size may still work
 
@@ -71,16 +69,7 @@ def forward(call: Call, key: Hashable = None) -> Result:
     """If the backend makes a plan, `plans` keeps it under `key`, unless that is None."""
     if call.qkv.query.numel() == 0:
         return call.empty_result()
-
-    def run(name: str, backend: Backend, call: Call, key: Hashable) -> Result:
-        if name not in _PLANNING:
-            check_buckets(call.content)
-            return backend.forward(call)
-        result, plan = _PLANNING[name].forward_and_plan(call)
-        plans.keep(key, name, plan, FORWARD_POSITIONS)
-        return result
-
-    return _attend(call, None, key, run)
+    return cast(Result, _attend(call.simplified(), None, key))
 
 
 def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
@@ -91,59 +80,82 @@ def backward(call: Call, upstream: Upstream, key: Hashable = None) -> Gradients:
             torch.zeros_like(call.bias) if upstream.wants_bias and call.bias is not None else None,
             call.content and tuple(map(torch.zeros_like, call.content.sides)),
         )
+    return cast(Gradients, _attend(call.simplified(), upstream, key))
 
-    def run(name: str, backend: Backend, call: Call, key: Hashable) -> Gradients:
-        if name not in _PLANNING:
-            check_buckets(call.content)
-            return backend.backward(call, upstream)
-        grads, plan = _PLANNING[name].backward_and_plan(call, upstream)
-        plans.keep(key, name, plan, BACKWARD_POSITIONS)
-        return grads
 
-    return _attend(call, upstream, key, run)
+def _attend(call: Call, upstream: Upstream | None, key: Hashable) -> Result | Gradients:
+    """The forward, or with `upstream` the backward, on the first backend that can serve it."""
+    query = call.qkv.query
+    names = _candidates(query, _BACKENDS)
+    for name in names:
+        backend = _BACKENDS[name]
+        try:
+            backend.prepare(call, upstream is not None)
+            if verification.applies(name, query.device):
+                trial = trials.Attention.like(call, upstream)
+                if not verification.verify(name, backend, trial, query.device):
+                    key = None  # or a plan would take later calls past the trial
+            with _labelled(name):
+                if name not in _PLANNING:
+                    check_buckets(call.content)
+                    if upstream is None:
+                        return backend.forward(call)
+                    return backend.backward(call, upstream)
+                if upstream is None:
+                    result, plan = _PLANNING[name].forward_and_plan(call)
+                    plans.keep(key, name, plan, FORWARD_POSITIONS)
+                    return result
+                grads, plan = _PLANNING[name].backward_and_plan(call, upstream)
+                plans.keep(key, name, plan, BACKWARD_POSITIONS)
+                return grads
+        except BackendError as error:
+            if name == names[-1]:
+                raise
+            _pass_over(name, query, error)
+    raise AssertionError("the last candidate returns or raises")
 
 
 def multiply(products: Sequence[Product]) -> None:
     """The products differ only in their heads and dilation."""
-    first = products[0]
-
-    def prepare(name: str, backend: BandedBackend) -> None:
-        backend.prepare_product(first)
-        if verification.applies(name, first.b.device):
-            trial = trials.BandedProduct(first.mode, first.b.dtype)
-            verification.verify(name, backend, trial, first.b.device)
-
-    def run(name: str, backend: BandedBackend) -> None:
-        for product in products:
-            backend.multiply(product)
-
-    _serve(_BANDED, first.b, prepare, run)
+    first, like = products[0], products[0].b
+    names = _candidates(like, _BANDED)
+    for name in names:
+        backend = _BANDED[name]
+        try:
+            backend.prepare_product(first)
+            if verification.applies(name, like.device):
+                trial = trials.BandedProduct(first.mode, like.dtype)
+                verification.verify(name, backend, trial, like.device)
+            with _labelled(name):
+                for product in products:
+                    backend.multiply(product)
+            return
+        except BackendError as error:
+            if name == names[-1]:
+                raise
+            _pass_over(name, like, error)
 
 
 def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
-    name = requested()
-    if name in capable:
+    """The one that was named, or else those that are not known to be broken, fastest first."""
+    if (name := requested()) in capable:
         return [name]
-    return [x for x in _FASTEST_FIRST.get(like.device.type, _PORTABLE) if x in capable]
+    *faster, last = (x for x in _FASTEST_FIRST.get(like.device.type, _PORTABLE) if x in capable)
+    return [*(x for x in faster if not _broken or _case(x, like) not in _broken), last]
 
 
-def _attend(
-    call: Call,
-    upstream: Upstream | None,
-    key: Hashable,
-    run: Callable[[str, Backend, Call, Hashable], _Returned],
-) -> _Returned:
-    call, query = call.simplified(), call.qkv.query
+def _pass_over(name: str, like: torch.Tensor, error: BackendError) -> None:
+    if isinstance(error, BrokenBackendError):
+        if all(case[0] != name for case in _broken):
+            warnings.warn(f"lfattn is using a slower backend. {error}", stacklevel=2)
+        # A wrong variant has a verdict of its own, and the backend's others still serve.
+        _broken.add((name,) if isinstance(error, WrongKernelError) else _case(name, like))
 
-    def prepare(name: str, backend: Backend) -> None:
-        nonlocal key
-        backend.prepare(call, upstream is not None)
-        if verification.applies(name, query.device):
-            trial = trials.Attention.like(call, upstream)
-            if not verification.verify(name, backend, trial, query.device):
-                key = None  # or a plan would take later calls past the trial
 
-    return _serve(_BACKENDS, query, prepare, lambda name, backend: run(name, backend, call, key))
+def _labelled(name: str) -> contextlib.AbstractContextManager[object]:
+    if not torch_private.is_profiling():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"lfattn::backend::{name}")
 
 
 def _case(name: str, like: torch.Tensor) -> tuple[object, ...]:
@@ -157,33 +169,3 @@ def _parse(text: str, source: str) -> str:
             f"{source} is {text!r}, which is no backend. Use one of: auto, {', '.join(NAMES)}."
         )
     return name
-
-
-def _serve(
-    capable: Mapping[str, _Backend],
-    like: torch.Tensor,
-    prepare: Callable[[str, _Backend], None],
-    run: Callable[[str, _Backend], _Returned],
-) -> _Returned:
-    def attempt(name: str) -> _Returned:
-        backend = capable[name]
-        prepare(name, backend)
-        if not torch_private.is_profiling():
-            return run(name, backend)
-        with torch.profiler.record_function(f"lfattn::backend::{name}"):
-            return run(name, backend)
-
-    *faster, last = _candidates(like, capable)
-    for name in faster:
-        if _broken and _case(name, like) in _broken:
-            continue
-        try:
-            return attempt(name)
-        except BrokenBackendError as error:
-            if all(case[0] != name for case in _broken):
-                warnings.warn(f"lfattn is using a slower backend. {error}", stacklevel=2)
-            # A wrong variant has a verdict of its own, and the backend's others still serve.
-            _broken.add((name,) if isinstance(error, WrongKernelError) else _case(name, like))
-        except BackendError:
-            pass
-    return attempt(last)
