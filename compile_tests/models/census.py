@@ -16,14 +16,14 @@ from compile_tests.models import sweep, sweep_media
 from compile_tests.support.models import TWO_WAY, builder, tiny, tiny_config
 from compile_tests.support.tools import ROOT
 from lfattn.core.nested import each
-from lfattn.core.table import format_table
 from lfattn.hf.models.families import FAMILIES, REFUSED
 from lfattn.hf.patching.target import DecoderError, Target
 
 PAGE = ROOT / "docs" / "models.md"
-TEXT = ["text type", "fullgraph", "global projections", "unpad", "shard_sequence"]
-MEDIA = ["other type", "input", "global tokens", "fullgraph"]
-OTHERS = ["reason", "types"]
+# The fields of a verdict. The page has a row for each set of answers, with its types at the end.
+TEXT = ["types", "fullgraph", "global projections", "unpad", "shard_sequence"]
+MEDIA = ["types", "input", "global tokens", "fullgraph"]
+OTHERS = ["types", "reason"]
 UNSEEN = "Not examined: it needs a further package, or has no small default config"
 _GENERATORS = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -34,6 +34,7 @@ _WRAPPERS = {"rag", "speech-encoder-decoder"}  # which go by the encoder that th
 TYPES = sorted(set(transformers.CONFIG_MAPPING.keys()) - _GENERATORS - _WRAPPERS)
 IS_PAGES_RELEASE = f"transformers {transformers.__version__}" in PAGE.read_text()
 _MOST_WEIGHTS = 2e7
+_TABLE = r"(?m)(?:^\|.*\n)+"
 
 
 def verdict(model_type):
@@ -88,10 +89,11 @@ def _reason(error):
 def documented():
     """As `verdict` gives them, by type."""
     found = {}
-    for line in PAGE.read_text().splitlines():
-        row = [x.strip() for x in line.split("|")[1:-1]]
-        if row and row not in (TEXT, MEDIA, OTHERS) and not row[0].startswith("-"):
-            found |= {row[0]: row} if len(row) > 2 else dict.fromkeys(row[1].split(", "), row[0])
+    for table in re.findall(_TABLE, PAGE.read_text()):
+        for line in table.splitlines()[2:]:
+            *answers, types = (x.strip() for x in line.split("|")[1:-1])
+            for name in types.split(", "):
+                found[name] = [name, *answers] if len(answers) > 1 else answers[0]
     return found
 
 
@@ -104,24 +106,22 @@ def _quietly(model_type):
     return verdict(model_type)
 
 
+def _table(fields, rows):
+    """One line for all the types that have the same answers, the commonest first."""
+    groups = collections.defaultdict(list)
+    for model_type, *answers in rows:
+        groups[tuple(answers)].append(model_type)
+    order = sorted(groups, key=lambda x: (UNSEEN in x, -len(groups[x]), x))
+    lines = [[*fields[1:], fields[0]], ["---"] * len(fields)]
+    lines += [[*answers, ", ".join(groups[answers])] for answers in order]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def write(verdicts):
-    rows = [x for x in verdicts.values() if isinstance(x, list)]
-    by_reason = collections.defaultdict(list)
-    for model_type, reason in verdicts.items():
-        if isinstance(reason, str):
-            by_reason[reason].append(model_type)
-    others = sorted(by_reason.items(), key=lambda x: (x[0] == UNSEEN, -len(x[1]), x[0]))
-    tables = [
-        format_table([x, *(row for row in rows if len(row) == len(x))]) for x in (TEXT, MEDIA)
-    ]
-    tables.append(
-        "\n".join(
-            f"| {x} | {', '.join(y)} |"
-            for x, y in [("reason", ["types"]), ("---", ["---"]), *others]
-        )
-    )
-    prose = re.split(r"(?:^\|.*\n)+", PAGE.read_text(), flags=re.MULTILINE)
-    PAGE.write_text("".join(f"{text}{table}\n" for text, table in zip(prose, tables, strict=False)))
+    rows = [x if isinstance(x, list) else [name, x] for name, x in verdicts.items() if x]
+    tables = [_table(x, [row for row in rows if len(row) == len(x)]) for x in (TEXT, MEDIA, OTHERS)]
+    prose = re.split(_TABLE, PAGE.read_text())
+    PAGE.write_text("".join(text + table for text, table in zip(prose, tables, strict=False)))
 
 
 def main():
