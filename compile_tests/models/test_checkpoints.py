@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertModel
 
 import lfattn
-from lfattn.hf.patching.entry import FORMAT_VERSION
+from lfattn.hf.patching.entries import FORMAT_VERSION
 from lfattn.tools import cli
 
 FOLDER = Path(__file__).parent / "checkpoints"

@@ -20,7 +20,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.patching import entry
+from lfattn.hf.patching import entries
 from lfattn.hf.storage import staging, stub
 from lfattn.tools import cli
 
@@ -48,7 +48,7 @@ def files_in(folder):
     found = {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
     found.pop("configuration_lfattn.py", None)
     with contextlib.suppress(KeyError):
-        entry.remove(config := json.loads(found["config.json"]))
+        entries.remove(config := json.loads(found["config.json"]))
         stub.remove(config)
         found["config.json"] = json.dumps(config)
     return found

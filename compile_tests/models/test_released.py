@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 
 import lfattn
 from compile_tests.models.sweep import IS_OLDER
-from lfattn.hf.patching.entry import FORMAT_VERSION
+from lfattn.hf.patching.entries import FORMAT_VERSION
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.storage import formats
 

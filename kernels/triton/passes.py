@@ -11,15 +11,21 @@ from lfattn.kernels.triton.backward_query import NUM_STATISTICS
 from lfattn.kernels.triton.content_bias import add_content
 from lfattn.kernels.triton.launch import add_launches, max_splits
 from lfattn.kernels.triton.mask_tables import add_tables
-from lfattn.kernels.triton.plan import Layout, Planner, copied, dense_layout, heads_layout
+from lfattn.kernels.triton.plan import (
+    Allocation,
+    Planner,
+    copied,
+    dense_allocation,
+    heads_allocation,
+)
 
 _GLOBAL = tuple(f"global_{name}" for name in QKV._fields)
 
 
 def forward(call: Call) -> Planner:
     planner, query = _with_inputs(call), call.qkv.query
-    planner.allocate("out", heads_layout(query, call.qkv.value.shape[3], query.dtype))
-    planner.allocate("lse", dense_layout(query.shape[:3], torch.float32))
+    planner.allocate("out", heads_allocation(query, call.qkv.value.shape[3], query.dtype))
+    planner.allocate("lse", dense_allocation(query.shape[:3], torch.float32))
     planner.output("out")
     planner.output("lse")
     add_launches(planner, call, {"forward": 1})
@@ -43,13 +49,13 @@ def backward(call: Call, upstream: Upstream) -> Planner:
         _add_gradients(planner, _GLOBAL, call.global_qkv, apart)
     if call.content is not None:
         for name, x in zip(("grad_bias_by_query", "grad_bias_by_key"), call.content, strict=False):
-            layout = heads_layout(x, x.shape[3], x.dtype)
-            planner.allocate(name, layout._replace(dtype=torch.float32), zeroed=True)
+            allocation = heads_allocation(x, x.shape[3], x.dtype)
+            planner.allocate(name, allocation._replace(dtype=torch.float32), zeroed=True)
             planner.output(
-                name, None if x.dtype == torch.float32 else functools.partial(copied, layout)
+                name, None if x.dtype == torch.float32 else functools.partial(copied, allocation)
             )
     if upstream.wants_bias and call.bias is not None:
-        bins = dense_layout((*call.bias.shape, bias_gradient.BINS.value), torch.int64)
+        bins = dense_allocation((*call.bias.shape, bias_gradient.BINS.value), torch.int64)
         planner.allocate("bias_bins", bins, zeroed=True)
         planner.output("bias_bins", functools.partial(bias_gradient.summed, dtype=call.bias.dtype))
 
@@ -81,17 +87,17 @@ def _read_dense(planner: Planner, **tensors: Tensor | None) -> None:
 
 def _add_gradients(planner: Planner, names: tuple[str, ...], qkv: QKV, apart: bool) -> None:
     for name, x in zip(names, qkv, strict=True):
-        grad, layout = f"grad_{name}", heads_layout(x, x.shape[3], x.dtype)
+        grad, allocation = f"grad_{name}", heads_allocation(x, x.shape[3], x.dtype)
         if name not in planner.strides:  # `global_qkv` with no global tokens
-            planner.allocate(grad, layout, zeroed=True)
+            planner.allocate(grad, allocation, zeroed=True)
             planner.output(grad)
         elif apart and x.shape[1] < qkv.query.shape[1]:
-            planner.allocate(grad, heads_layout(qkv.query, x.shape[3], torch.float32))
-            planner.output(grad, functools.partial(_sum_over_groups, layout))
+            planner.allocate(grad, heads_allocation(qkv.query, x.shape[3], torch.float32))
+            planner.output(grad, functools.partial(_sum_over_groups, allocation))
         else:
-            planner.allocate(grad, layout)
+            planner.allocate(grad, allocation)
             planner.output(grad)
 
 
-def _sum_over_groups(layout: Layout, grad: Tensor) -> Tensor:
-    return copied(layout, grad.unflatten(1, (layout.shape[1], -1)).sum(2))
+def _sum_over_groups(allocation: Allocation, grad: Tensor) -> Tensor:
+    return copied(allocation, grad.unflatten(1, (allocation.shape[1], -1)).sum(2))

@@ -15,28 +15,29 @@ from lfattn.kernels.triton.direct import Launch, Launcher
 Change = Callable[[Tensor], Tensor]
 
 
-class Layout(NamedTuple):
+class Allocation(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
 
-def heads_layout(like: Tensor, dim: int, dtype: torch.dtype) -> Layout:
+def heads_allocation(like: Tensor, dim: int, dtype: torch.dtype) -> Allocation:
     """(B, H, N, dim), with its axes in the order of `like`'s."""
     batch, heads, seqlen, _ = like.shape
     shape = batch, heads, seqlen, dim
-    return Layout(shape, head_strides(like, shape), dtype)
+    return Allocation(shape, head_strides(like, shape), dtype)
 
 
-def dense_layout(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+def dense_allocation(shape: Sequence[int], dtype: torch.dtype) -> Allocation:
     strides = [1]
     for size in shape[:0:-1]:
         strides.append(strides[-1] * size)
-    return Layout(tuple(shape), tuple(strides[::-1]), dtype)
+    return Allocation(tuple(shape), tuple(strides[::-1]), dtype)
 
 
-def copied(layout: Layout, x: Tensor) -> Tensor:
-    return x.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype).copy_(x)
+def copied(allocation: Allocation, x: Tensor) -> Tensor:
+    shape, strides, dtype = allocation
+    return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)
 
 
 class Planner:
@@ -47,7 +48,7 @@ class Planner:
         self.launches: list[Launch] = []
         self._device = device
         self._inputs: dict[str, Tensor] = {}
-        self._allocations: dict[str, Layout] = {}
+        self._allocations: dict[str, Allocation] = {}
         self._before: dict[str, Change] = {}
         self._outputs: dict[str, Change | None] = {}
 
@@ -57,17 +58,17 @@ class Planner:
         if as_it_lies and not x.is_neg():
             self.strides[name] = x.stride()
         else:
-            layout = dense_layout(x.shape, x.dtype)
-            self.strides[name] = layout.strides
-            self._before[name] = functools.partial(copied, layout)
+            allocation = dense_allocation(x.shape, x.dtype)
+            self.strides[name] = allocation.strides
+            self._before[name] = functools.partial(copied, allocation)
 
-    def allocate(self, name: str, layout: Layout, zeroed: bool = False) -> None:
-        self._allocations[name], self.strides[name] = layout, layout.strides
+    def allocate(self, name: str, allocation: Allocation, zeroed: bool = False) -> None:
+        self._allocations[name], self.strides[name] = allocation, allocation.strides
         if zeroed:
             self._before[name] = Tensor.zero_
 
     def scratch(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> None:
-        self._allocations[name] = Layout((size,), (1,), dtype)
+        self._allocations[name] = Allocation((size,), (1,), dtype)
 
     def output(self, name: str, after: Change | None = None) -> None:
         self._outputs[name] = after
@@ -82,7 +83,7 @@ class Planner:
         outputs = [(names.index(name), change) for name, change in self._outputs.items()]
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-            tensors = [*inputs, *[empty(*layout) for layout in allocations]]
+            tensors = [*inputs, *[empty(*allocation) for allocation in allocations]]
             for at, change in before:
                 tensors[at] = change(tensors[at])
             launch(tensors)

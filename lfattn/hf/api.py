@@ -14,12 +14,12 @@ from lfattn.hf.patching import (
     adapter_patches,
     advice,
     defaults,
-    entry,
+    entries,
     held_configs,
     probe,
     tokenizers,
 )
-from lfattn.hf.patching.plan import Plan, strip
+from lfattn.hf.patching.plan import PatchPlan, strip
 from lfattn.hf.patching.search import targets
 from lfattn.hf.patching.target import Target
 from lfattn.hf.patching.undo import all_or_nothing
@@ -109,9 +109,9 @@ def patch(
     passed = [] if tokenizer is None else [tokenizers.checked(tokenizer)]
     found, plans = targets(model), []
     all_tokenizers = [*tokenizers.held_by(model), *passed]
-    for target, heads in found:
+    for target, task_models in found:
         settings = defaults.settings(target, given, all_tokenizers, probe.verify(target, inputs))
-        plans.append(Plan(target, settings, heads))
+        plans.append(PatchPlan(target, settings, task_models))
         probe.verify_options(target, plans[-1].settings, inputs)
     messages = [x for plan in plans for x in advice.about(plan)]
     messages += [x for plan in plans for x in advice.about_padding(plan, model, all_tokenizers)]
@@ -131,12 +131,14 @@ def unpatch(model: Model) -> Model:
         torch_encoder.unpatch(stack)
         return model
     found = targets(model)
-    patched = [x for x in found if x[0].state is not None or hasattr(x[0].model.config, entry.KEY)]
+    patched = [
+        x for x in found if x[0].state is not None or hasattr(x[0].model.config, entries.KEY)
+    ]
     with _changing(model, patched):
-        for target, heads in patched:
+        for target, task_models in patched:
             target.check_unwrapped()
             resize = target.tables.resized(target.stock_length, 1)
-            resize(strip(target, heads))
+            resize(strip(target, task_models))
     for target, _ in patched:
         if target.state is not None:
             tokenizers.restore(model, target)
@@ -148,7 +150,7 @@ def _changing(
     model: nn.Module, found: list[tuple[Target, list[PreTrainedModel]]], *others: object
 ) -> Iterator[None]:
     """What holds a model's patch follows the block's change, and if that fails nothing changes."""
-    models = [x for target, heads in found for x in (target.model, *heads)]
+    models = [x for target, task_models in found for x in (target.model, *task_models)]
     held = held_configs.held_by(model, models)
     with all_or_nothing([model, *models], *others), contextlib.ExitStack() as stack:
         for each in adapter_patches.adapted(model, models):

@@ -66,17 +66,17 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
         for target, _ in found:
             _check(target)
         facts["the patch"] = [target.settings() for target, _ in found]
-    for target, heads in found:
+    for target, task_models in found:
         state = getattr(target.encoder, STATE)
         settings = defaults.without_overlap(state.settings, "its sequence is sharded")
         vars(target.encoder)[STATE] = dataclasses.replace(state, settings=settings)
-        is_alone = not heads and _is_outermost(model)
+        is_alone = not task_models and _is_outermost(model)
         has_token_head = is_alone and _is_named(target.model, _TOKEN_HEADS)
         is_encoder = target.model is target.encoder or _is_named(target.model, ("EncoderModel",))
         sharding = sequence.Sharding(mesh, not (has_token_head or (is_alone and is_encoder)))
-        for head in (target.model, *heads):
+        for task_model in (target.model, *task_models):
             around = sequence.around_token_head if has_token_head else sequence.around_head
-            _extend(head, sharding, around)
+            _extend(task_model, sharding, around)
         _extend(target.encoder, sharding, sequence.around_encoder)
     return model
 

@@ -36,17 +36,17 @@ class Linears(NamedTuple):
         return Linears(self.hidden.to(dtype), weights, biases)
 
 
-class Rows(NamedTuple):
+class Slots(NamedTuple):
     """A fixed number of slots for each example's global tokens."""
 
     positions: Tensor  # (B, G), all different
     is_used: Tensor  # (B, G)
 
     @staticmethod
-    def of(masks: Masks, count: int) -> "Rows":
+    def of(masks: Masks, count: int) -> "Slots":
         mask = real_globals(masks)
         positions = globals_first(mask, mask.cumsum(1))[:, :count]
-        return Rows(positions, mask.gather(1, positions))
+        return Slots(positions, mask.gather(1, positions))
 
     def put(self, out: Tensor, rows: Tensor) -> Tensor:
         """`out`, (B, H, N, D), with the used slots of `rows`, (B, H, G, D), in their places."""
@@ -77,7 +77,7 @@ def fold_limit(query: Tensor) -> int:
     return query.shape[3]
 
 
-def row_weights(call: Call, rows: Rows, products: Tensor) -> Tensor:
+def row_weights(call: Call, rows: Slots, products: Tensor) -> Tensor:
     """From `scale * q . k` to weights after dropout, both (B, H, G, N)."""
     batch, heads, _, length = products.shape
     device, (real, _, segment_ids) = products.device, call.masks
@@ -113,7 +113,7 @@ def fold(call: Call, out: Tensor, linears: Linears, count: int) -> Tensor:
     batch, heads, length, _ = out.shape
     hidden, (wq, wk, wv), (bq, bk, bv) = linears.to(out.dtype)
     # At least one slot, so that the weights get gradients on a rank with no global token.
-    rows = Rows.of(call.masks, max(count, 1))
+    rows = Slots.of(call.masks, max(count, 1))
     if call.masks.attention_mask is not None:  # a weight of zero would not hide a NaN
         hidden = hidden.where(call.masks.attention_mask.bool()[:, :, None], 0)
     own = hidden.gather(1, rows.positions[:, :, None].expand(-1, -1, hidden.shape[2]))

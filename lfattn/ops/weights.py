@@ -10,7 +10,7 @@ from lfattn.backends import dense
 from lfattn.core.call import Call
 from lfattn.core.checks import check_call
 from lfattn.ops.diagonal import diagonal_mm
-from lfattn.ops.global_rows import Rows, most_in_an_example, row_weights
+from lfattn.ops.global_rows import Slots, most_in_an_example, row_weights
 
 
 class Banded(NamedTuple):
@@ -66,7 +66,7 @@ def with_band(call: Call, copies: Copies | None = None) -> tuple[Tensor, Banded]
     real, is_global, document = dense.tokens(call)
     is_global = is_global & real
     masks = call.masks._replace(global_attention_mask=is_global)
-    rows = Rows.of(masks, most_in_an_example(masks))
+    rows = Slots.of(masks, most_in_an_example(masks))
     count, device = rows.positions.shape[1], query.device
 
     def at_globals(x: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 from lfattn import hf
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf import pretrained
-from lfattn.hf.patching import entry
-from lfattn.hf.patching.search import patched_parts
+from lfattn.hf.patching import entries
+from lfattn.hf.patching.search import patched_targets
 from lfattn.hf.runtime.settings import PATTERN_OPTIONS
 from lfattn.hf.storage import formats, staging
 
@@ -61,18 +61,20 @@ def sentence_modules(path: Path) -> list[tuple[str, str]]:
         raise ValueError(f"{path} is damaged: each module needs a type and a path.") from error
 
 
-def _adapter(config: entry.Entry) -> Iterator[str]:
+def _adapter(config: entries.Entry) -> Iterator[str]:
     """As recorded, since its base model may be out of reach."""
     kind = str(config.get("peft_type")).partition(" (")[0]
     yield f"{kind} adapter for {config.get('base_model_name_or_path') or 'an unnamed model'}"
-    record = (config.get("auto_mapping") or {}).get(entry.KEY)
-    if record is None:
+    entry = (config.get("auto_mapping") or {}).get(entries.KEY)
+    if entry is None:
         yield "It records no patch, so it leaves its model's attention as it is."
         return
-    formats.check_version(record)
-    yield f"Loading it patches its model (lfattn format {record['format_version']}):"
-    for name, part in record.get("encoders", {"": record}).items():
-        settings = ", ".join(f"{x}={part[x]!r}" for x in _SHOWN if part.get(x) not in (None, {}))
+    formats.check_version(entry)
+    yield f"Loading it patches its model (lfattn format {entry['format_version']}):"
+    for name, own_entry in entry.get("encoders", {"": entry}).items():
+        settings = ", ".join(
+            f"{x}={own_entry[x]!r}" for x in _SHOWN if own_entry.get(x) not in (None, {})
+        )
         yield f"  {name}: {settings}" if name else f"  {settings}"
 
 
@@ -92,9 +94,9 @@ def _model(folder: Path, trust_remote_code: bool) -> Iterator[str]:
     except Exception as error:  # transformers has many kinds for a bad config
         raise ValueError(f"{folder / _CONFIG} can't be loaded. {error}") from error
     name = (config.architectures or [type(model).__name__])[0]
-    if entry.KEY in saved:
-        yield f"{name}, saved patched (lfattn format {saved[entry.KEY]['format_version']})"
-        for path, target in patched_parts(model):
+    if entries.KEY in saved:
+        yield f"{name}, saved patched (lfattn format {saved[entries.KEY]['format_version']})"
+        for path, target in patched_targets(model):
             yield f"{path}: {hf.describe(target.model)}" if path else str(hf.describe(model))
         return
     yield f"{name}, not saved patched"

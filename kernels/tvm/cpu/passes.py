@@ -63,9 +63,9 @@ def forward(call: Call) -> Result:
         launch.run(kernel, each, (out, lse, *partials, *content), heads)
     merged_lse = partial_lse.logsumexp(1, keepdim=True)
     weights = (partial_lse - merged_lse.where(merged_lse != -math.inf, 0)).exp_()
-    rows = _Rows(tokens.globals)
-    rows.put(out, partial_out.mul_(weights[..., None]).sum(1))
-    rows.put(lse, merged_lse[:, 0])
+    places = _GlobalPlaces(tokens.globals)
+    places.put(out, partial_out.mul_(weights[..., None]).sum(1))
+    places.put(lse, merged_lse[:, 0])
     return result
 
 
@@ -106,9 +106,9 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     for each, target in zip(launches, (grads, global_grads or grads), strict=False):
         launch.run(kernel, each, (*given, *target, *rest), kv_heads)
     if tokens.globals:
-        rows = _Rows(tokens.globals)
+        places = _GlobalPlaces(tokens.globals)
         for grad, sums in merged:
-            rows.put(grad, sums.unflatten(0, (batch, -1)).sum(1), add=True)
+            places.put(grad, sums.unflatten(0, (batch, -1)).sum(1), add=True)
     grad_bias = partial_bias.sum(0) if wants_bias else None
     return Gradients(grads, global_grads, grad_bias, content_grads)
 
@@ -134,8 +134,8 @@ def _content(call: Call) -> ContentInputs | None:
     return ContentInputs(by_query, by_key, readable(call.content.buckets))
 
 
-class _Rows:
-    """The rows of the global tokens, in a (B, H, N, ...) tensor."""
+class _GlobalPlaces:
+    """Where the global tokens lie, in a (B, H, N, ...) tensor."""
 
     def __init__(self, found: Globals) -> None:
         self.batch, self.rank = found.mask.gather(1, found.positions).nonzero(as_tuple=True)

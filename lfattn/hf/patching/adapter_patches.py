@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
-from lfattn.hf.patching import entry
-from lfattn.hf.patching.search import holders_of, patched_parts
+from lfattn.hf.patching import entries
+from lfattn.hf.patching.search import holders_of, patched_targets
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime.state import OTHER_PATCHES, active_adapters, other_patch
 
@@ -20,12 +20,12 @@ _ASIDE = {"max_length", "stock_length", "tokenizer_length", "separator", "unpad"
 _ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens"}
 
 
-def listed(model: nn.Module) -> dict[str, entry.Entry | None]:
+def listed(model: nn.Module) -> dict[str, entries.Entry | None]:
     """By adapter. None stands for no patch. `model` is the module that PEFT was given."""
     return dict(vars(model).get(OTHER_PATCHES, {}))
 
 
-def set_patch(model: nn.Module, name: str, trained_on: entry.Entry | None) -> None:
+def set_patch(model: nn.Module, name: str, trained_on: entries.Entry | None) -> None:
     """Warns if that is not the model's."""
     before, now = listed(model), _pattern(current(model))
     others = {k: x for k, x in (before | {name: trained_on}).items() if _pattern(x) != now}
@@ -34,10 +34,10 @@ def set_patch(model: nn.Module, name: str, trained_on: entry.Entry | None) -> No
         warnings.warn(other_patch(name), stacklevel=2)
 
 
-def current(model: nn.Module) -> entry.Entry | None:
+def current(model: nn.Module) -> entries.Entry | None:
     with contextlib.suppress(ValueError):  # of a model that needs patching again
-        parts = patched_parts(model)
-        return entry.of_parts({unwrapped(path): entry.of_encoder(x) for path, x in parts})
+        targets = patched_targets(model)
+        return entries.of_encoders({unwrapped(path): entries.of_encoder(x) for path, x in targets})
     return None
 
 
@@ -60,10 +60,10 @@ def kept(model: nn.Module, but: Collection[str] | None = None) -> Iterator[None]
     for name, config in configs.items():
         set_patch(model, name, current(model) if name in going else before[name])
         if but is None and name in going and config.auto_mapping:
-            config.auto_mapping = {k: x for k, x in config.auto_mapping.items() if k != entry.KEY}
+            config.auto_mapping = {k: x for k, x in config.auto_mapping.items() if k != entries.KEY}
 
 
-def _pattern(record: object) -> object:
-    if not isinstance(record, dict):
-        return record
-    return {name: _pattern(x) for name, x in record.items() if name not in _ASIDE}
+def _pattern(entry: object) -> object:
+    if not isinstance(entry, dict):
+        return entry
+    return {name: _pattern(x) for name, x in entry.items() if name not in _ASIDE}

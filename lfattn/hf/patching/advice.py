@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from lfattn.hf.patching import defaults, layers
-from lfattn.hf.patching.plan import Plan
+from lfattn.hf.patching.plan import PatchPlan
 from lfattn.hf.patching.tokenizers import Tokenizer
 from lfattn.hf.runtime.input_checks import LEFT_PADDING
 from lfattn.hf.runtime.settings import ANY
@@ -13,7 +13,7 @@ from lfattn.hf.runtime.settings import ANY
 _TOKEN_TASKS = ("ForQuestionAnswering", "ForQuestionAnsweringSimple", "ForTokenClassification")
 
 
-def about(plan: Plan) -> Iterator[str]:
+def about(plan: PatchPlan) -> Iterator[str]:
     target, settings = plan.target, plan.settings
     stock = settings.trained_length or settings.stock_length
     patterns = [layer.pattern for layer in plan.layers if layer.pattern]
@@ -48,13 +48,13 @@ def about(plan: Plan) -> Iterator[str]:
                 f"trained with. To spare them, set it by layer with layers={{n: {{{option!r}: "
                 f"{value}}}}} instead."
             )
-    heads = [cls.__name__ for head in (target.model, *plan.heads) for cls in type(head).__mro__]
-    if settings.unpad and any("ForQuestionAnswering" in name for name in heads):
+    classes = [cls.__name__ for x in (target.model, *plan.task_models) for cls in type(x).__mro__]
+    if settings.unpad and any("ForQuestionAnswering" in name for name in classes):
         yield (
             "With unpad=True this head's logits at padding are not those that it was trained to "
             "give. Mask them before you take the best span."
         )
-    is_token_task = any(name.endswith(_TOKEN_TASKS) for name in heads)
+    is_token_task = any(name.endswith(_TOKEN_TASKS) for name in classes)
     if is_token_task and settings.full_length and not settings.trained_length:
         yield (
             "Pass trained_length= with the longest input that this head was fine-tuned on, such "
@@ -63,7 +63,7 @@ def about(plan: Plan) -> Iterator[str]:
         )
 
 
-def _about_trained_length(plan: Plan) -> Iterator[str]:
+def _about_trained_length(plan: PatchPlan) -> Iterator[str]:
     target, trained = plan.target, plan.settings.trained_length
     before = target.state and target.state.settings
     was_shorter = before and before.trained_length not in (None, trained)
@@ -77,13 +77,13 @@ def _about_trained_length(plan: Plan) -> Iterator[str]:
         yield f"trained_length={trained} was this model's max_length until now. {fix}"
 
 
-def about_questions(plan: Plan) -> Iterator[str]:
+def about_questions(plan: PatchPlan) -> Iterator[str]:
     """For a caller who has not chosen `balance`."""
     if plan.settings.asked_length != ANY or not plan.settings.full_length:
         return
-    for head in (plan.target.model, *plan.heads):
-        names = " ".join(cls.__name__ for cls in type(head).__mro__)
-        ranks = "ForSequenceClassification" in names and head.config.num_labels == 1
+    for model in (plan.target.model, *plan.task_models):
+        names = " ".join(cls.__name__ for cls in type(model).__mro__)
+        ranks = "ForSequenceClassification" in names and model.config.num_labels == 1
         if ranks or "ForQuestionAnswering" in names:
             yield (
                 "If this head reads a question beside a document, pass balance=True. Without it, "
@@ -92,7 +92,7 @@ def about_questions(plan: Plan) -> Iterator[str]:
             )
 
 
-def about_padding(plan: Plan, given: nn.Module, tokenizers: list[Tokenizer]) -> Iterator[str]:
+def about_padding(plan: PatchPlan, given: nn.Module, tokenizers: list[Tokenizer]) -> Iterator[str]:
     """Of what reads the outputs at padding. `given` is what `patch` was given."""
     if plan.may_pool and any(getattr(x, "padding_side", None) == "left" for x in tokenizers):
         yield LEFT_PADDING

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lfattn.hf.patching import entry
+from lfattn.hf.patching import entries
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.config_view import viewed
 
@@ -27,8 +27,8 @@ class Held(NamedTuple):
         own = viewed(self.model.config)
         if not self.is_shared:
             length = Target(self.model).family.length
-            config = entry.detach(copy.deepcopy(viewed(self.holder[self.name])))
-            vars(config).update({k: x for k, x in vars(own).items() if k in (length, entry.KEY)})
+            config = entries.detach(copy.deepcopy(viewed(self.holder[self.name])))
+            vars(config).update({k: x for k, x in vars(own).items() if k in (length, entries.KEY)})
             own = config
         self.holder[self.name] = own
 

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.patching import entry, layers, offload
+from lfattn.hf.patching import entries, layers, offload
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import config_view, forward, projections, subclass, table_rows, unpadding
 from lfattn.hf.runtime.input_checks import NO_GLOBALS
@@ -19,14 +19,14 @@ from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
 _TOKEN_HEADS = ("ForMaskedLM", "ForQuestionAnswering", "ForTokenClassification")
 
 
-class Plan:
-    """`heads` are the other models that hold the same encoder."""
+class PatchPlan:
+    """`task_models` are the other models that hold the same encoder."""
 
     def __init__(
-        self, target: Target, settings: Settings, heads: Sequence[PreTrainedModel] = ()
+        self, target: Target, settings: Settings, task_models: Sequence[PreTrainedModel] = ()
     ) -> None:
         target.check_unwrapped()
-        self.target, self.settings, self.heads = target, settings, heads
+        self.target, self.settings, self.task_models = target, settings, task_models
         self.layers = layers.planned(settings, target.own_windows(), target.heads)
         self._check_rule()
         self.unpadded = self._unpadded_layers() if settings.unpad else []
@@ -47,7 +47,7 @@ class Plan:
 
     def apply(self) -> None:
         target, family, tables = self.target, self.target.family, self.target.tables
-        config = strip(target, self.heads)
+        config = strip(target, self.task_models)
         for name in family.pinned:
             if hasattr(target.attention[0], name):
                 setattr(config, name, getattr(target.attention[0], name))
@@ -103,10 +103,10 @@ class Plan:
             subclass.extend(target.encoder, methods, forward.KEYWORDS, beneath)
         else:
             subclass.extend(target.encoder, {"forward": forward.around_encoder}, forward.KEYWORDS)
-        record = entry.of_encoder(Target(target.model))
-        entry.attach(config, record)
-        for head in (target.model, *self.heads):
-            adopt(head, target.encoder, record)
+        entry = entries.of_encoder(Target(target.model))
+        entries.attach(config, entry)
+        for task_model in (target.model, *self.task_models):
+            adopt(task_model, target.encoder, entry)
 
     @property
     def may_pool(self) -> bool:
@@ -115,7 +115,7 @@ class Plan:
             return False
         if target.is_two_way_decoder:  # which is often padded on the left, to pool its last token
             return False
-        names = [type(head).__name__ for head in (target.model, *self.heads)]
+        names = [type(task_model).__name__ for task_model in (target.model, *self.task_models)]
         return not all(any(task in name for task in _TOKEN_HEADS) for name in names)
 
     def _projections(self, module: nn.Module) -> dict[str, nn.Module]:
@@ -209,13 +209,13 @@ class Plan:
                 )
 
 
-def adopt(head: PreTrainedModel, encoder: nn.Module, record: entry.Entry) -> None:
-    entry.attach(head.config, record)
-    if head is not encoder:
-        subclass.extend(head, {"forward": forward.around_head}, forward.KEYWORDS)
+def adopt(task_model: PreTrainedModel, encoder: nn.Module, entry: entries.Entry) -> None:
+    entries.attach(task_model.config, entry)
+    if task_model is not encoder:
+        subclass.extend(task_model, {"forward": forward.around_head}, forward.KEYWORDS)
 
 
-def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedConfig:
+def strip(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> PreTrainedConfig:
     """Undo all of a patch but the positions. Returns the encoder's config, no longer shared."""
     if target.state is not None and target.family.switch is not None:
         target.family.switch(target.encoder, False)
@@ -223,7 +223,7 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
         for name in projections.names_in(module) if projections.has_global(module) else ():
             delattr(module, name + projections.SUFFIX)
 
-    models, tables = (target.model, *heads), target.tables
+    models, tables = (target.model, *task_models), target.tables
     for module in (*models, *target.encoder.modules(), *tables.tables, *tables.copies):
         subclass.restore(module)
         for name in (STATE, LAYERS, SHARDING, table_rows.BEYOND):
@@ -237,7 +237,7 @@ def strip(target: Target, heads: Sequence[PreTrainedModel] = ()) -> PreTrainedCo
         # A view that is left belongs to another encoder, patched on its own.
         if _holds_config(module) and not subclass.is_extended(module.config):
             config = copy.deepcopy(vars(module)["config"], copies)
-            vars(module)["config"] = entry.detach(config, "eager")
+            vars(module)["config"] = entries.detach(config, "eager")
     return copy.deepcopy(target.config, copies)
 
 

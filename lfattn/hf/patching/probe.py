@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.core.nested import each, tensors_in
 from lfattn.hf.patching import examples, offload
-from lfattn.hf.patching.plan import Plan, strip
+from lfattn.hf.patching.plan import PatchPlan, strip
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.input_checks import OtherAttentionError
 from lfattn.hf.runtime.projections import SUFFIX, has_global
@@ -70,7 +70,7 @@ def _verify_unpadded(target: Target, settings: Settings, example: Inputs | None)
     with _refusing(target, _UNPADDED):
         inputs["attention_mask"][-1, :2] = 0
         for unpad in (False, True):
-            Plan(Target(twin), dataclasses.replace(settings, unpad=unpad)).apply()
+            PatchPlan(Target(twin), dataclasses.replace(settings, unpad=unpad)).apply()
             runs.append(_run(twin, inputs))
     _compare(target, runs[1], runs[0], _UNPADDED)
 
@@ -90,10 +90,10 @@ def _verify_text(target: Target, example: Inputs | None, projections: bool, subj
         raise
     with _refusing(target, subject):
         if projections:
-            Plan(Target(twin), wide).apply()
+            PatchPlan(Target(twin), wide).apply()
             inputs = inputs | {"global_attention_mask": inputs["input_ids"] % 2}
             expected = _run(twin, inputs)
-        Plan(Target(twin), dataclasses.replace(wide, global_projections=projections)).apply()
+        PatchPlan(Target(twin), dataclasses.replace(wide, global_projections=projections)).apply()
         found = _run(twin, inputs)
         _spoil(Target(twin), wide, projections)
         altered = _run(twin, inputs)
@@ -119,7 +119,7 @@ def _verify_sequence(target: Target, given: Inputs | None) -> Findings:
     twin = _twin(target)
     example, expected = _stock_run(target, twin, given)
     with _refusing(target, _COPY):
-        Plan(Target(twin), Settings(_WIDE, global_tokens="none")).apply()
+        PatchPlan(Target(twin), Settings(_WIDE, global_tokens="none")).apply()
         with _Witness() as whole:
             found = _run(twin, example.inputs)
         if len(set(whole.lengths)) > 1:
@@ -218,7 +218,7 @@ def _spoil(twin: Target, wide: Settings, projections: bool) -> None:
     """A change that must show, if the patched parts are used at all."""
     if not projections:
         narrow = dataclasses.replace(wide, window=0, global_tokens="none", every_layer=True)
-        Plan(twin, narrow).apply()
+        PatchPlan(twin, narrow).apply()
     for module in twin.attention if projections else ():
         for name, child in module.named_children():
             if name.endswith(SUFFIX):

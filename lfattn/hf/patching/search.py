@@ -14,17 +14,18 @@ from lfattn.hf.runtime.state import patched_encoders, state_of
 
 
 def targets(model: object) -> list[tuple[Target, list[PreTrainedModel]]]:
-    """One for each encoder, with the other heads that share it."""
+    """One for each encoder, with the other task models that share it."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch module, got a {type(model).__name__}. "
             "Pass what AutoModel.from_pretrained returns, or a pipeline's .model."
         )
     found: dict[nn.Module, tuple[Target, list[PreTrainedModel]]] = {}
-    for head in dict.fromkeys(head for inner in _outermost(model) for head in _heads_of(inner)):
-        target = Target(head)
+    task_models = (x for inner in _outermost(model) for x in _task_models_of(inner))
+    for task_model in dict.fromkeys(task_models):
+        target = Target(task_model)
         if target.encoder in found:
-            found[target.encoder][1].append(head)
+            found[target.encoder][1].append(task_model)
         else:
             found[target.encoder] = target, []
     if not found:
@@ -35,7 +36,7 @@ def targets(model: object) -> list[tuple[Target, list[PreTrainedModel]]]:
     return list(found.values())
 
 
-def patched_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Target]]:
+def patched_targets(module: nn.Module, path: str = "") -> Iterator[tuple[str, Target]]:
     """The outermost models that each hold one patched encoder, by their names in `module`."""
     encoders = patched_encoders(module)
     if isinstance(module, PreTrainedModel) and encoders:
@@ -51,7 +52,7 @@ def patched_parts(module: nn.Module, path: str = "") -> Iterator[tuple[str, Targ
         )
     for name, child in module.named_modules(remove_duplicate=False) if encoders else ():
         if name and "." not in name:  # `named_children` would name a shared one only once
-            yield from patched_parts(child, f"{path}.{name}".lstrip("."))
+            yield from patched_targets(child, f"{path}.{name}".lstrip("."))
 
 
 def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
@@ -80,12 +81,12 @@ def wrappers_of(module: nn.Module) -> list[nn.Module]:
     return [x for holder in holders_of(module) for x in wrappers_of(holder)] or [module]
 
 
-def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
+def _task_models_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The outermost models that this one is the only encoder of, or else itself.
 
     They share its config, and must take its keywords.
     """
-    heads = []
+    found = []
     for other in holders_of(model) if model.base_model is model else ():
         if isinstance(other, PreTrainedModel):
             held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
@@ -93,5 +94,5 @@ def _heads_of(model: PreTrainedModel) -> list[PreTrainedModel]:
             part = getattr(other, within, None) if within else sides(other)[0]
             alone = held == [model] and other.config.model_type == model.config.model_type
             if alone or part is model:
-                heads += _heads_of(other)
-    return heads or [model]
+                found += _task_models_of(other)
+    return found or [model]

@@ -9,7 +9,7 @@ from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import truncation
-from lfattn.hf.patching.plan import Plan
+from lfattn.hf.patching.plan import PatchPlan
 from lfattn.hf.patching.target import Target
 
 LENGTH = 4096  # the default `max_length`
@@ -73,7 +73,7 @@ def restore(model: nn.Module, target: Target) -> None:
 
 
 def lengthen(
-    model: nn.Module, passed: list[Tokenizer], plans: Sequence[Plan], was_asked: bool
+    model: nn.Module, passed: list[Tokenizer], plans: Sequence[PatchPlan], was_asked: bool
 ) -> None:
     """Those that `model` holds, and those `passed`."""
     for tokenizer in (*held_by(model), *passed):

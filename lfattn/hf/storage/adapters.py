@@ -16,9 +16,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.dependencies import relying_on
-from lfattn.hf.patching import adapter_patches, entry, tokenizers
-from lfattn.hf.patching.plan import Plan
-from lfattn.hf.patching.search import patched_parts, wrappers_of
+from lfattn.hf.patching import adapter_patches, entries, tokenizers
+from lfattn.hf.patching.plan import PatchPlan
+from lfattn.hf.patching.search import patched_targets, wrappers_of
 from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime import input_checks, projections, subclass
 from lfattn.hf.runtime.state import patched_encoders
@@ -47,7 +47,7 @@ def install() -> None:
 def _is_ours(self: nn.Module, values: list[object]) -> bool:
     configs = [*values, *getattr(self, "peft_config", {}).values()]
     has_others = any(map(adapter_patches.listed, self.modules()))
-    return has_others or bool(patched_encoders(self)) or any(map(_record_in, configs))
+    return has_others or bool(patched_encoders(self)) or any(map(_entry_in, configs))
 
 
 def _has_adapters(self: nn.Module, _: object) -> bool:
@@ -64,8 +64,8 @@ def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> Non
 
 def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
     model, config = given["model"], self.peft_config[given["adapter_name"]]
-    with _receiving(model, given["adapter_name"], _record_in(config)):
-        added = [x for _, x in patched_parts(model) if x.state and x.state.added_projections]
+    with _receiving(model, given["adapter_name"], _entry_in(config)):
+        added = [x for _, x in patched_targets(model) if x.state and x.state.added_projections]
         if added and hasattr(config, "target_modules") and not config.inference_mode:
             if config.target_modules is None:
                 by_type = getattr(self, "target_module_mapping", {})
@@ -86,9 +86,9 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
         return stock(given)
     model = self.get_base_model() if hasattr(self, "get_base_model") else self
     model = adapter_patches.adapted(model, [model])[0]  # within a tuner or a compiled module
-    with _receiving(model, name, _record_in(config)):
+    with _receiving(model, name, _entry_in(config)):
         result = stock(given)
-    if _record_in(config) is None and not given.get("is_trainable"):
+    if _entry_in(config) is None and not given.get("is_trainable"):
         adapter_patches.set_patch(model, name, None)
     _note_prompted(self, "", getattr(self, "base_model", None))
     return result
@@ -96,7 +96,7 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
 
 def _save(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
     model, folder = self.get_base_model(), Path(given["save_directory"])
-    record = saving.entry_of(model)
+    entry = saving.entry_of(model)
     if not given.get("is_main_process", True) or folder.is_file():
         return stock(given)
     with staging.staged(folder) as stage:
@@ -104,21 +104,21 @@ def _save(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
             (stage / card.name).write_bytes(card.read_bytes())
         stock(given | {"save_directory": str(stage)})
         for name in self.peft_config:
-            own = adapter_patches.listed(model).get(name, record)
+            own = adapter_patches.listed(model).get(name, entry)
             saving.stamp_adapter(stage if name == "default" else stage / name, own)
     return None
 
 
-def _record_in(config: object) -> entry.Entry | None:
-    return (getattr(config, "auto_mapping", None) or {}).get(entry.KEY)
+def _entry_in(config: object) -> entries.Entry | None:
+    return (getattr(config, "auto_mapping", None) or {}).get(entries.KEY)
 
 
 @contextlib.contextmanager
-def _receiving(model: nn.Module, name: str, record: entry.Entry | None) -> Iterator[None]:
+def _receiving(model: nn.Module, name: str, entry: entries.Entry | None) -> Iterator[None]:
     """Around a step that gives the model an adapter. If that fails, its patch doesn't stay."""
     plans = []
-    for target, part in formats.parts(model, record) if record else ():
-        trained, now = formats.settings_for(target, part), target.state and target.settings()
+    for target, own_entry in formats.by_encoder(model, entry) if entry else ():
+        trained, now = formats.settings_for(target, own_entry), target.state and target.settings()
         both = [trained, now] if now else [trained]
         longest = max(x.max_length or 0 for x in both) or None
         held = max(x.table_length or x.max_length or 0 for x in both)
@@ -141,7 +141,7 @@ def _receiving(model: nn.Module, name: str, record: entry.Entry | None) -> Itera
                 stacklevel=2,
             )
         if now is None or alike(now) != trained:
-            plans.append(Plan(target, trained))
+            plans.append(PatchPlan(target, trained))
     with all_or_nothing([model]), adapter_patches.kept(model, but=[name]):
         for plan in plans:
             plan.apply()

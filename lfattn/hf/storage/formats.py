@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.hf.patching import layers
-from lfattn.hf.patching.entry import FORMAT_VERSION, Entry
+from lfattn.hf.patching.entries import FORMAT_VERSION, Entry
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.settings import Settings
 
@@ -52,22 +52,22 @@ def check_version(entry: object) -> None:
         raise damaged(f"format_version is {version!r}")
 
 
-def parts(model: nn.Module, entry: Entry) -> Iterator[tuple[Target, Entry]]:
-    """Each encoder that the entry names, and what it says of it."""
+def by_encoder(model: nn.Module, entry: Entry) -> Iterator[tuple[Target, Entry]]:
+    """Each encoder that the entry names, with its own entry."""
     check_version(entry)
     named = entry.get("encoders", {"": entry})
     if not isinstance(named, dict) or not named:
         raise damaged(f"encoders is {named!r}")
     modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
-    for path, part in named.items():
-        check_version(part)
+    for path, own_entry in named.items():
+        check_version(own_entry)
         module = modules.get(path)
         if not isinstance(module, PreTrainedModel):
             raise ValueError(
                 f"Load this checkpoint with the class that it was saved from. It has a patched "
                 f"model at {path!r}, and a {type(model).__name__} has none there."
             )
-        yield Target(module), part
+        yield Target(module), own_entry
 
 
 def settings_for(target: Target, entry: Entry) -> Settings:

@@ -7,7 +7,7 @@ import functools
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lfattn.hf.patching import entry
+from lfattn.hf.patching import entries
 from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import patched_encoders
@@ -18,18 +18,18 @@ from lfattn.hf.storage import loading, saving
 @functools.cache
 def install() -> None:
     save = wrapped(PreTrainedModel.save_pretrained, _is_patched, saving.save, "save_directory")
-    to_dict = wrapped(PreTrainedConfig.to_dict, lambda x, _: entry.KEY in vars(x), saving.to_dict)
+    to_dict = wrapped(PreTrainedConfig.to_dict, lambda x, _: entries.KEY in vars(x), saving.to_dict)
     for owner, name, member in (
         (PreTrainedModel, "__new__", staticmethod(_new)),
         (PreTrainedModel, "save_pretrained", save),
         (PreTrainedConfig, "to_dict", to_dict),
-        (PreTrainedConfig, entry.KEY, entry.ATTRIBUTE),
+        (PreTrainedConfig, entries.KEY, entries.ATTRIBUTE),
     ):
         setattr(owner, name, member)
 
 
 def _is_patched(model: PreTrainedModel, _: object) -> bool:
-    return hasattr(model.config, entry.KEY) or bool(patched_encoders(model) or listed(model))
+    return hasattr(model.config, entries.KEY) or bool(patched_encoders(model) or listed(model))
 
 
 def _new(cls: type[PreTrainedModel], *args: object, **kwargs: object) -> PreTrainedModel:

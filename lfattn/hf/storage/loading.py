@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import changed, relying_on
-from lfattn.hf.patching import entry, plan, truncation
+from lfattn.hf.patching import entries, plan, truncation
 from lfattn.hf.patching.target import DecoderError, Target
 from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.config_view import viewed
@@ -25,8 +25,8 @@ def hub_options(options: Inputs) -> Inputs:
 def is_ours(config: object) -> bool:
     if not isinstance(config, PreTrainedConfig):
         return False
-    guarded = entry.is_guard(stock_implementation(config))
-    return entry.KEY in vars(config) or guarded or subclass.is_extended(config)
+    guarded = entries.is_guard(stock_implementation(config))
+    return entries.KEY in vars(config) or guarded or subclass.is_extended(config)
 
 
 @subclass.once_each
@@ -36,11 +36,11 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
     def build(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         self.__class__ = stock = subclass.stock_class(cls)
         given = viewed(args[0] if args else kwargs.pop("config"))
-        if entry.KEY not in vars(given) and entry.is_guard(stock_implementation(given)):
+        if entries.KEY not in vars(given) and entries.is_guard(stock_implementation(given)):
             raise formats.damaged("it is missing")
         saving.refresh(given)
         # The models within it are built stock, and patched as parts of this one.
-        config = entry.detach(copy.deepcopy(given))
+        config = entries.detach(copy.deepcopy(given))
         stub.remove(vars(config))
         stock.__init__(
             self,
@@ -48,8 +48,8 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
             **kwargs | ({} if args else {"config": config}),
         )
         try:
-            if entry.KEY in vars(given):
-                _patch_as_saved(self, vars(given)[entry.KEY])
+            if entries.KEY in vars(given):
+                _patch_as_saved(self, vars(given)[entries.KEY])
         except DecoderError:
             if not given.is_encoder_decoder:  # if it is, this is its decoder, which is stock
                 raise
@@ -57,39 +57,40 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
     return subclass.lookalike(cls, {"__init__": build})
 
 
-def _patch_as_saved(model: PreTrainedModel, record: entry.Entry) -> None:
-    for target, part in formats.parts(model, record):
+def _patch_as_saved(model: PreTrainedModel, entry: entries.Entry) -> None:
+    for target, own_entry in formats.by_encoder(model, entry):
         if any(
-            getattr(target.config, name, None) != x for name, x in part.get("config", {}).items()
+            getattr(target.config, name, None) != x
+            for name, x in own_entry.get("config", {}).items()
         ):
-            _rebuild(target, part["config"])
+            _rebuild(target, own_entry["config"])
             target = Target(target.model)
-        settings = formats.settings_for(target, part)
+        settings = formats.settings_for(target, own_entry)
         if settings.global_projections and not hasattr(model, WEIGHTS_REPORT):
             raise changed("transformers", "lfattn can't check that global projections get loaded")
         length, stock = target.tables.length, settings.stock_length
         wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
         wanted = settings.table_length or wanted
         if wanted != length and target.tables.can_grow and target.config is target.model.config:
-            if part["format_version"] == 1:
+            if own_entry["format_version"] == 1:
                 raise formats.damaged(f"it asks for {wanted} positions, but the model has {length}")
             if length and stock and length != stock:  # so the caller has asked for this length
                 name = "table_length" if settings.table_length else "max_length"
                 lengths: Inputs = {name: length, "stock_length": min(length, stock)}
                 settings = dataclasses.replace(settings, **lengths)
         try:
-            change = plan.Plan(target, settings)
+            change = plan.PatchPlan(target, settings)
         except (TypeError, ValueError) as error:
             raise formats.damaged(error) from error
         change.apply()
     truncation.watch()
-    if "encoders" in record:
-        entry.attach(model.config, record)
+    if "encoders" in entry:
+        entries.attach(model.config, entry)
     if hasattr(model, WEIGHTS_REPORT):
         subclass.extend(model, {WEIGHTS_REPORT: _check_weights})
 
 
-def _rebuild(target: Target, changes: entry.Entry) -> None:
+def _rebuild(target: Target, changes: entries.Entry) -> None:
     """Its model built the encoder from the model's config, and the saved one had another."""
     config = copy.deepcopy(target.config)
     config.update(changes)

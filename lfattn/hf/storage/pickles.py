@@ -81,7 +81,7 @@ def _patch_again(model: PreTrainedModel) -> None:
         (old,) = pending
         set_implementation(target.config, old.stock_implementation)
         settings = Settings(**vars(old.settings), every_layer=all(target.own_windows()))
-        # Enough for `Plan`, which works the rest out again.
+        # Enough for `PatchPlan`, which works the rest out again.
         vars(target.encoder)[STATE] = State(
             settings=settings,
             row=target.row,
@@ -93,4 +93,4 @@ def _patch_again(model: PreTrainedModel) -> None:
         )
         target = Target(model)
     assert target.state is not None
-    plan.Plan(target, target.state.settings).apply()
+    plan.PatchPlan(target, target.state.settings).apply()

@@ -13,10 +13,10 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import relying_on
-from lfattn.hf.patching import entry, layers
+from lfattn.hf.patching import entries, layers
 from lfattn.hf.patching.adapter_patches import listed
-from lfattn.hf.patching.entry import Entry
-from lfattn.hf.patching.search import patched_parts
+from lfattn.hf.patching.entries import Entry
+from lfattn.hf.patching.search import patched_targets
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.subclass import Inputs
@@ -31,9 +31,9 @@ _CARD = "README.md"
 def save(model: PreTrainedModel, options: Inputs, stock: Original) -> object:
     """`options` are `save_pretrained`'s arguments, by name."""
     sizes = shapes.of(model)
-    record = entry_of(model, sizes.get("", {}))
-    if options.get("distributed_checkpoint") and options.get("push_to_hub") and record:
-        entry.attach(model.config, record)  # stock uploads a folder that it puts together itself
+    entry = entry_of(model, sizes.get("", {}))
+    if options.get("distributed_checkpoint") and options.get("push_to_hub") and entry:
+        entries.attach(model.config, entry)  # stock uploads a folder that it puts together itself
         return stock(options)
     with relying_on("transformers", "saving"):
         upload = getattr(model, UPLOAD) if options.get("push_to_hub") else None
@@ -50,10 +50,10 @@ def save(model: PreTrainedModel, options: Inputs, stock: Original) -> object:
             return None
         if _writes(options):
             if (stage / "adapter_config.json").exists() and vars(model).get("peft_config"):
-                stamp_adapter(stage, listed(model).get(model.active_adapters()[0], record))
+                stamp_adapter(stage, listed(model).get(model.active_adapters()[0], entry))
             with _editing(stage / "config.json") as config:
                 if config:
-                    _stamp(model, stage, config, record, sizes)
+                    _stamp(model, stage, config, entry, sizes)
         written = {path.name for path in stage.glob("*")}
     if upload is not None:
         _push(model, folder, written, upload, options, stock)
@@ -84,7 +84,7 @@ def _push(
 
 def to_dict(config: PreTrainedConfig, given: Inputs, stock: Original) -> Entry:
     refresh(config)
-    return _with_whole_window(config, dict(stock(given)) | entry.guards(config))
+    return _with_whole_window(config, dict(stock(given)) | entries.guards(config))
 
 
 def _with_whole_window(config: PreTrainedConfig, saved: Entry) -> Entry:
@@ -100,13 +100,13 @@ def _with_whole_window(config: PreTrainedConfig, saved: Entry) -> Entry:
 
 def refresh(config: PreTrainedConfig) -> None:
     """Brings its entry up to date, if the model that it belongs to is alive."""
-    modules = list(subclass.EXTENDED) if entry.KEY in vars(config) else []
+    modules = list(subclass.EXTENDED) if entries.KEY in vars(config) else []
     owners = [x for x in modules if isinstance(x, PreTrainedModel) and "config" in vars(x)]
     owners = [x for x in owners if vars(x.config) is vars(config)]
     if owners:
         outermost = max(owners, key=lambda x: len(list(x.modules())))
         with contextlib.suppress(ValueError):  # which saving the model reports
-            vars(config)[entry.KEY] = entry_of(outermost) or vars(config)[entry.KEY]
+            vars(config)[entries.KEY] = entry_of(outermost) or vars(config)[entries.KEY]
 
 
 def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | None:
@@ -115,7 +115,7 @@ def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | N
     The settings named in `written` go into the model's config itself.
     """
     found = {}
-    for path, target in patched_parts(model):
+    for path, target in patched_targets(model):
         live = [layer and layer._replace(number=0) for layer in target.layers()]
         planned = layers.planned(target.settings(), target.own_windows(), target.heads)
         if live != [layer._replace(number=0) for layer in planned]:
@@ -124,30 +124,30 @@ def entry_of(model: torch.nn.Module, written: Collection[str] = ()) -> Entry | N
                 "another model, and their attention can't be saved with this one's settings."
             )
         own = {k: x for k, x in shapes.differences(model, target).items() if k not in written}
-        found[unwrapped(path)] = entry.of_encoder(target) | ({"config": own} if own else {})
-    return entry.of_parts(found)
+        found[unwrapped(path)] = entries.of_encoder(target) | ({"config": own} if own else {})
+    return entries.of_encoders(found)
 
 
-def stamp_adapter(folder: Path, record: Entry | None) -> None:
+def stamp_adapter(folder: Path, entry: Entry | None) -> None:
     """PEFT keeps `auto_mapping` as it is, and fails on a `peft_type` that it doesn't know."""
     with _editing(folder / "adapter_config.json") as config:
         if config:
-            mapping = {k: x for k, x in (config["auto_mapping"] or {}).items() if k != entry.KEY}
-            config["auto_mapping"] = mapping | ({entry.KEY: record} if record else {}) or None
-            config["peft_type"] += ADAPTER_GUARD if record else ""
+            mapping = {k: x for k, x in (config["auto_mapping"] or {}).items() if k != entries.KEY}
+            config["auto_mapping"] = mapping | ({entries.KEY: entry} if entry else {}) or None
+            config["peft_type"] += ADAPTER_GUARD if entry else ""
 
 
 def _stamp(
-    model: PreTrainedModel, folder: Path, config: Entry, record: Entry | None, sizes: Entry
+    model: PreTrainedModel, folder: Path, config: Entry, entry: Entry | None, sizes: Entry
 ) -> None:
     for name, part in [("", config), *config.items()]:
         if isinstance(part, dict) and "model_type" in part:
             part.update(sizes.get(name, {}))
-            entry.remove(part)
+            entries.remove(part)
             stub.remove(part)
-    if record is not None:
+    if entry is not None:
         _with_whole_window(model.config, config)
-        config.update(entry.guards(model.config), **{entry.KEY: record})
+        config.update(entries.guards(model.config), **{entries.KEY: entry})
         stub.add(folder, config)
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.patching import entry
-from lfattn.hf.patching.entry import Entry
+from lfattn.hf.patching import entries
+from lfattn.hf.patching.entries import Entry
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import subclass
@@ -98,7 +98,7 @@ def _stack(encoder: nn.Module, depth: int, attention: nn.Module) -> str | None:
 
 def _check_readable(target: Target, settings: Entry) -> None:
     """Before 5.17, transformers can't read a ModernBERT config that has one kind of layer only."""
-    config = entry.detach(copy.deepcopy(target.config))
+    config = entries.detach(copy.deepcopy(target.config))
     try:
         type(config).from_dict(config.to_dict() | settings)
     except StrictDataclassError as error:
@@ -113,7 +113,7 @@ def _check_buildable(target: Target, stack: str, settings: Entry) -> None:
     kind = subclass.stock_class(type(target.encoder))
     if not issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers."):
         return
-    config = entry.detach(copy.deepcopy(target.config))
+    config = entries.detach(copy.deepcopy(target.config))
     config.update(settings)
     with torch.device("meta"):
         built = dict(kind(config).get_submodule(unwrapped(stack)).named_modules())

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from lfattn.hf.patching.entry import Entry
+from lfattn.hf.patching.entries import Entry
 
 _MODULE = "configuration_lfattn"
 _REFERENCE = f"{_MODULE}.SavedConfig"

@@ -20,7 +20,7 @@ from lfattn.ops.onnx.graph import BOOL, INT64, Builder, Symbol
 TILE = 128  # queries. Fewer gather each key more often; more compute more scores outside the band.
 
 
-class _Rows(NamedTuple):
+class _Flattened(NamedTuple):
     """A (B, H, N, D) tensor as (B * N * H, D), which is how a model's projections lie already."""
 
     flat: Symbol
@@ -28,9 +28,9 @@ class _Rows(NamedTuple):
 
 
 class _Projections(NamedTuple):
-    query: _Rows
-    key: _Rows
-    value: _Rows
+    query: _Flattened
+    key: _Flattened
+    value: _Flattened
 
 
 class _List(NamedTuple):
@@ -38,7 +38,7 @@ class _List(NamedTuple):
     bounds: Symbol  # (B + 2,), where each example's begin. An empty batch has an example 0 too.
 
 
-class _Tile(NamedTuple):
+class _QueryTile(NamedTuple):
     first_token: Symbol  # of the example
     heads: Symbol  # the numbers of the query heads
     i: Symbol  # (T,), the queries' tokens
@@ -170,7 +170,7 @@ class _Attention:
             if other is not None:
                 others = other.tokens.slice(other.bounds[example], other.bounds[example + 1])
                 j = op.Concat(j, others, axis=0)
-            tile = _Tile(example * self.length, heads, i, self._in_reach(i, j))
+            tile = _QueryTile(example * self.length, heads, i, self._in_reach(i, j))
             if dilation is None:
                 return self._softmax(tile, self.global_qkv, None)
             return self._softmax(tile, self.qkv, self._in_band(tile, dilation))
@@ -189,7 +189,7 @@ class _Attention:
             j = j.select((answers >= op.ReduceMin(asked)) & (answers <= op.ReduceMax(asked)))
         return j.select(j <= op.ReduceMax(i)) if self.pattern.causal else j
 
-    def _in_band(self, tile: _Tile, dilation: int) -> Symbol | None:
+    def _in_band(self, tile: _QueryTile, dilation: int) -> Symbol | None:
         """(T, K): whether the key is in the query's band, or global. None if all are."""
         pattern, i, j = self.pattern, tile.i.unsqueeze(1), tile.j
         if pattern.covers(MAX_LENGTH):
@@ -202,7 +202,7 @@ class _Attention:
             seen = seen & (i % dilation).equals(j % dilation)
         return seen if self.is_global is None else seen | self.is_global[j]
 
-    def _softmax(self, tile: _Tile, qkv: _Projections, in_band: Symbol | None) -> _Result:
+    def _softmax(self, tile: _QueryTile, qkv: _Projections, in_band: Symbol | None) -> _Result:
         op, call, document = self.op, self.call, self.document
         query = self._gather(qkv.query, tile, tile.i) * self.scale
         key = self._gather(qkv.key, tile, tile.j)
@@ -237,7 +237,7 @@ class _Attention:
             out, lse = op.Where(is_empty, self.zero, out), op.Where(is_empty, self.hidden, lse)
         return _Result(out.permute(1, 0, 2), op.Squeeze(lse, [2]).permute(1, 0))
 
-    def _biases(self, tile: _Tile) -> list[Symbol]:
+    def _biases(self, tile: _QueryTile) -> list[Symbol]:
         """The terms to add to the scores, each (heads, T, K)."""
         op, call, terms = self.op, self.call, []
 
@@ -260,7 +260,9 @@ class _Attention:
             )
         return terms
 
-    def _content_term(self, side: Symbol, tile: _Tile, tokens: Symbol, bucket: Symbol) -> Symbol:
+    def _content_term(
+        self, side: Symbol, tile: _QueryTile, tokens: Symbol, bucket: Symbol
+    ) -> Symbol:
         """`side` is read as it lies, (B, H, N, C): it is too large to transpose."""
         op, heads = self.op, tile.heads
         first = tile.first_token * (self.heads - 1) + heads * self.length
@@ -269,14 +271,14 @@ class _Attention:
         return op.GatherElements(rows, index, axis=2)
 
     def _projections(self, qkv: QKV) -> _Projections:
-        def rows(x: Symbol) -> _Rows:
+        def rows(x: Symbol) -> _Flattened:
             # Nothing else reads `x`: `optimize_model` drops a model's transposition with this one.
             x = x.permute(0, 2, 1, 3)
-            return _Rows(x.reshape(-1, x.size(3)), [x.size(axis) for axis in range(4)])
+            return _Flattened(x.reshape(-1, x.size(3)), [x.size(axis) for axis in range(4)])
 
         return _Projections(*(rows(self.op.input(x)) for x in qkv))
 
-    def _gather(self, rows: _Rows, tile: _Tile, tokens: Symbol) -> Symbol:
+    def _gather(self, rows: _Flattened, tile: _QueryTile, tokens: Symbol) -> Symbol:
         """(heads, tokens, D). A key head is read once for each query head that shares it."""
         head = tile.heads // (self.heads // rows.sizes[2])
         index = tokens * rows.sizes[2] + head.unsqueeze(1)

@@ -28,12 +28,12 @@ class Keys(NamedTuple):
     bias: Tensor | None  # a ContentBias's `by_key`
 
 
-class Rows(NamedTuple):
+class TaggedQueries(NamedTuple):
     tags: Tags
     queries: Queries
 
 
-class Columns(NamedTuple):
+class TaggedKeys(NamedTuple):
     tags: Tags
     keys: Keys
 

@@ -22,11 +22,11 @@ from lfattn.backends.common.partition import (
     split,
 )
 from lfattn.core.call import QKV, Call, ContentBias, Gradients, Result, Upstream
-from lfattn.ops.sharding.bundles import Columns, Keys, Queries, Rows, Tags
+from lfattn.ops.sharding.bundles import Keys, Queries, TaggedKeys, TaggedQueries, Tags
 from lfattn.ops.sharding.routes import overlap, reach
 
 
-class Tile(NamedTuple):
+class Region(NamedTuple):
     """Some of a crossing's rows and columns, counted from its first."""
 
     heads: Heads
@@ -37,14 +37,14 @@ class Tile(NamedTuple):
 
 class Crossing(NamedTuple):
     call: Call  # for its options
-    rows: Rows
-    columns: Columns
-    tiles: list[Tile]
+    rows: TaggedQueries
+    columns: TaggedKeys
+    regions: list[Region]
 
     def add_to_result(self, result: Result) -> None:
         call = self._call()
-        for tile in self.tiles:
-            piecewise.add_to_result(call, self._piece(tile), result)
+        for region in self.regions:
+            piecewise.add_to_result(call, self._piece(region), result)
 
     def add_to_gradients(
         self, upstream: Upstream, queries: Queries, keys: Keys, bias: Tensor | None
@@ -52,8 +52,8 @@ class Crossing(NamedTuple):
         content = None if queries.bias is None or keys.bias is None else (queries.bias, keys.bias)
         grads = Gradients(QKV(queries.query, keys.key, keys.value), None, bias, content)
         call = self._call()
-        for tile in self.tiles:
-            piecewise.add_to_gradients(call, self._piece(tile), upstream, grads)
+        for region in self.regions:
+            piecewise.add_to_gradients(call, self._piece(region), upstream, grads)
 
     def _call(self) -> Call:
         (query, by_query), (key, value, by_key) = self.rows.queries, self.columns.keys
@@ -62,25 +62,27 @@ class Crossing(NamedTuple):
             content = ContentBias(by_query.contiguous(), by_key.contiguous(), content.buckets)
         return self.call._replace(qkv=QKV(query, key, value), global_qkv=None, content=content)
 
-    def _piece(self, tile: Tile) -> Piece:
+    def _piece(self, region: Region) -> Piece:
         pattern, device = self.call.pattern, self.rows.queries.query.device
-        row_cut, column_cut = (slice(x.start, x.stop, x.step) for x in (tile.rows, tile.columns))
+        row_cut, column_cut = (
+            slice(x.start, x.stop, x.step) for x in (region.rows, region.columns)
+        )
         row = Tags(*(x[:, 0, row_cut, None] for x in self.rows.tags))
         column = Tags(*(x[..., column_cut] for x in self.columns.tags))
         i, j = row.position, column.position
         allowed = row.live & column.live & (row.document == column.document)
         if pattern.causal:
             allowed &= j <= i
-        if tile.is_band:
-            ahead, dilation = j - (i - i % pattern.block), tile.heads.dilation
+        if region.is_band:
+            ahead, dilation = j - (i - i % pattern.block), region.heads.dilation
             allowed &= ahead >= -pattern.left * dilation
             allowed &= ahead < pattern.block + pattern.right * dilation
         row_index, column_index = (
             torch.arange(x.start, x.stop, x.step, device=device)[None]
-            for x in (tile.rows, tile.columns)
+            for x in (region.rows, region.columns)
         )
         return Piece(
-            tile.heads,
+            region.heads,
             rows=Span(i[..., 0], row.live[..., 0], row_cut),
             keys=Span(j[:, 0], column.live[:, 0], column_cut),
             j=j,
@@ -91,16 +93,16 @@ class Crossing(NamedTuple):
         )
 
 
-def full_tiles(call: Call, rows: int, columns: int) -> list[Tile]:
+def full_regions(call: Call, rows: int, columns: int) -> list[Region]:
     """For global rows, or global columns, which meet all the others."""
     heads = Heads(slice(0, call.qkv.query.shape[1]), slice(0, call.qkv.key.shape[1]))
     side = SCORES // max(min(rows, columns, ROWS), 1)
     height, width = (ROWS, side) if rows <= columns else (side, ROWS)
     cuts = itertools.product(split(range(rows), height), split(range(columns), width))
-    return [Tile(heads, i, j, is_band=False) for i, j in cuts]
+    return [Region(heads, i, j, is_band=False) for i, j in cuts]
 
 
-def band_tiles(call: Call, rows: range, halo: list[range]) -> Iterator[Tile]:
+def band_regions(call: Call, rows: range, halo: list[range]) -> Iterator[Region]:
     """`rows` are positions, and so are the runs of `halo`, which are stored one after another."""
     for heads in head_runs(call.pattern, call.qkv.query.shape[1], call.qkv.key.shape[1]):
         dilation, stored = heads.dilation, 0
@@ -112,7 +114,7 @@ def band_tiles(call: Call, rows: range, halo: list[range]) -> Iterator[Tile]:
                     keys = overlap(reach(call.pattern, i, dilation)[::dilation], run)
                     for j in split(keys, SCORES // ROWS):
                         columns = _shifted(j, stored - run.start)
-                        yield Tile(heads, _shifted(i, -rows.start), columns, is_band=True)
+                        yield Region(heads, _shifted(i, -rows.start), columns, is_band=True)
             stored += len(run)
 
 

@@ -21,15 +21,15 @@ from lfattn.ops.sharding import within
 from lfattn.ops.sharding.agreement import agreement_among
 from lfattn.ops.sharding.bundles import (
     Bundle,
-    Columns,
     Keys,
     Queries,
-    Rows,
+    TaggedKeys,
+    TaggedQueries,
     Tags,
     part_of,
 )
 from lfattn.ops.sharding.collectives import Group
-from lfattn.ops.sharding.crossing import Crossing, band_tiles, full_tiles
+from lfattn.ops.sharding.crossing import Crossing, band_regions, full_regions
 from lfattn.ops.sharding.routes import Route, global_route, halo_route, overlap, reach, slices
 
 # A slice meets other ranks' tokens a chunk at a time, so that scratch is a small part of its size.
@@ -45,9 +45,9 @@ class Ranks(NamedTuple):
 class _Visitors(NamedTuple):
     """The other ranks' tokens. Each is empty if no rank has such tokens."""
 
-    halo: Columns
-    global_columns: Columns
-    global_rows: Rows
+    halo: TaggedKeys
+    global_columns: TaggedKeys
+    global_rows: TaggedQueries
     upstream: Upstream | None  # of the global rows
 
 
@@ -113,7 +113,7 @@ class Slice:
             for chunk in self._chunks():
                 of_band, of_global_keys, of_global_rows = self._crossings(chunk, visitors)
                 of_global_rows.add_to_result(theirs)
-                if of_band.tiles or of_global_keys.tiles:
+                if of_band.regions or of_global_keys.regions:
                     out, lse = part_of(result, chunk)
                     mine = Result(out.to(lse.dtype), lse)
                     of_band.add_to_result(mine)
@@ -134,11 +134,11 @@ class Slice:
             grads, bias = _Sides.of(found), self._zeros(found.get("bias"))
             for chunk in self._chunks():
                 of_band, of_global_keys, of_global_rows = self._crossings(chunk, visitors)
-                if of_global_rows.tiles and visitors.upstream is not None:
+                if of_global_rows.regions and visitors.upstream is not None:
                     keys = self._zeros(of_global_rows.columns.keys)
                     of_global_rows.add_to_gradients(visitors.upstream, global_queries, keys, bias)
                     _add(part_of(grads.keys_for_global_rows, chunk), keys)
-                if of_band.tiles or of_global_keys.tiles:
+                if of_band.regions or of_global_keys.regions:
                     queries, mine = self._zeros(of_band.rows.queries), part_of(upstream, chunk)
                     of_band.add_to_gradients(mine, queries, halo, bias)
                     of_global_keys.add_to_gradients(mine, queries, global_keys, bias)
@@ -161,9 +161,9 @@ class Slice:
         if upstream is not None and upstream.grad_lse is None and self.globals is not None:
             # Another rank may have one, and all must send the same fields.
             upstream = upstream._replace(grad_lse=torch.zeros_like(upstream.result.lse))
-        halo = send(self.halo, Columns(self.ordinary, self.inputs.keys))
-        columns = Columns(self.special, self.inputs.keys)
-        rows = Rows(self.special, self.inputs.global_queries)
+        halo = send(self.halo, TaggedKeys(self.ordinary, self.inputs.keys))
+        columns = TaggedKeys(self.special, self.inputs.keys)
+        rows = TaggedQueries(self.special, self.inputs.global_queries)
         return _Visitors(halo, *send(self.globals, (columns, rows, upstream)))
 
     def _chunks(self) -> Iterator[range]:
@@ -177,13 +177,13 @@ class Slice:
         halo = [
             overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))
         ]
-        band = list(band_tiles(call, mine[chunk.start : chunk.stop], halo))
-        rows = part_of(Rows(self.ordinary, self.inputs.queries), chunk)
-        columns = part_of(Columns(self.real, self.inputs.keys_for_global_rows), chunk)
+        band = list(band_regions(call, mine[chunk.start : chunk.stop], halo))
+        rows = part_of(TaggedQueries(self.ordinary, self.inputs.queries), chunk)
+        columns = part_of(TaggedKeys(self.real, self.inputs.keys_for_global_rows), chunk)
         return (
             Crossing(call, rows, visitors.halo, band),
-            Crossing(call, rows, visitors.global_columns, full_tiles(call, len(chunk), count)),
-            Crossing(call, visitors.global_rows, columns, full_tiles(call, count, len(chunk))),
+            Crossing(call, rows, visitors.global_columns, full_regions(call, len(chunk), count)),
+            Crossing(call, visitors.global_rows, columns, full_regions(call, count, len(chunk))),
         )
 
     def _documents(self, ids: Tensor) -> Tensor:

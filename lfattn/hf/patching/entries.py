@@ -33,11 +33,11 @@ def of_encoder(target: Target) -> Entry:
     return entry | {"max_length": settings.asked_length, "depth": len(target.runs())}
 
 
-def of_parts(parts: dict[str, Entry]) -> Entry | None:
+def of_encoders(by_name: dict[str, Entry]) -> Entry | None:
     """From those of a module's encoders, by their names in it."""
-    if set(parts) <= {""}:
-        return parts.get("")
-    return {"format_version": FORMAT_VERSION, "encoders": parts}
+    if set(by_name) <= {""}:
+        return by_name.get("")
+    return {"format_version": FORMAT_VERSION, "encoders": by_name}
 
 
 def attach(config: PreTrainedConfig, entry: Entry) -> None:
