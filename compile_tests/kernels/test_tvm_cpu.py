@@ -13,7 +13,7 @@ from compile_tests.semantics.test_properties import EVERYTHING
 from compile_tests.support.tools import qkv
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu import library, pages, threads
-from lfattn.kernels.tvm.cpu.interface import Variant
+from lfattn.kernels.tvm.cpu.interface import RegisterTile, Variant
 from lfattn.tools.selftest import TOLERANCE, Case, Sample, compare, errors
 
 
@@ -33,6 +33,24 @@ def test_every_register_tile_is_right(monkeypatch, level):
     for content_columns in (None, 19) if level in ("avx512", "neon") else (None,):
         sample = Sample(dataclasses.replace(case, content_columns=content_columns))
         compare(sample, sample.run("tvm"))
+
+
+@pytest.mark.parametrize(
+    "tile, dot, need",
+    [
+        ((16, 3, 6), False, "rows that divide 8"),
+        ((16, 2, 12), False, "rows that divide 8"),
+        ((16, 4, 4), False, "a tile_m that divides"),
+        ((16, 1, 8), False, "at least two vectors"),
+        ((6, 2, 4), False, "4, 8 or 16 lanes"),
+        ((16, 3, 8), True, "an even number of vectors"),
+    ],
+)
+def test_a_register_tile_that_would_be_wrong_is_refused(tile, dot, need):
+    builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
+    variant = Variant("forward", "bfloat16", RegisterTile(*tile), bfloat16_dot=dot)
+    with pytest.raises(ValueError, match=need):
+        builder.build(variant, dict(library.PROCESSORS["avx512"].target))
 
 
 @pytest.mark.parametrize(

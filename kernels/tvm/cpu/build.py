@@ -1,5 +1,6 @@
-"""Compiles a CPU kernel to LLVM IR, with the LLVM inside TVM's wheel."""
+"""Compiles a CPU kernel to machine code, with the LLVM inside TVM's wheel."""
 
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -27,8 +28,15 @@ compilation_pipeline.register_tir_pipeline("lfattn_cpu", _pipeline)
 
 def build(variant: Variant, target: dict[str, Any]) -> Any:
     """A TVM module with one function, named after the variant."""
+    variant.check()
     kernel: Any = {"forward": Forward, "backward": Backward}.get(variant.name, BandedProduct)
     function = ir.function(variant.name, lambda: kernel(variant).emit())
     if variant.bfloat16_dot:
         target = target | {"mattr": ["+avx512bf16"]}
     return tvm.tirx.build(function, tvm.target.Target(target), pipeline="lfattn_cpu")
+
+
+def write_object(module: Any, path: Path) -> None:
+    # LLVM ends the process if a write fails, so Python tries for the room first. The IR is larger.
+    path.write_bytes(module.inspect_source("ll").encode())
+    module.write_to_file(str(path), "o")

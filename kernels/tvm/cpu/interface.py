@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 PADDING, ORDINARY, GLOBAL = 0, 1, 2  # the kinds of token
-BAND_TILE = 96  # the banded product's tile_m and tile_n: whole register tiles of any shape
+BAND_TILE = 96  # the banded product's tile_m and tile_n
 # Rows in a panel. What is packed for them stays in L2 while the keys pass by.
 FORWARD_PANEL, BACKWARD_PANEL = 768, 384
+NARROW_ROWS = 8  # of a register tile that is one vector wide; no register tile has more
 
 
 class RegisterTile(NamedTuple):
@@ -29,6 +30,20 @@ class Variant(NamedTuple):
     register_tile: RegisterTile
     content_dtype: str | None = None  # that of a `ContentBias`, if the kernel takes one
     bfloat16_dot: bool = False  # whether the products use AVX-512's `vdpbf16ps`
+
+    def check(self) -> None:
+        """The generator counts on all of this, and would else emit a kernel that is wrong."""
+        tile = self.register_tile
+        sizes = BAND_TILE, FORWARD_PANEL, BACKWARD_PANEL
+        for holds, need in (
+            (tile.lanes in (4, 8, 16), "4, 8 or 16 lanes"),
+            (tile.vectors >= 2, "at least two vectors"),
+            (tile.rows > 0 and NARROW_ROWS % tile.rows == 0, f"rows that divide {NARROW_ROWS}"),
+            (all(x % max(tile.tile_m, 1) == 0 for x in sizes), f"a tile_m that divides {sizes}"),
+            (not (self.bfloat16_dot and tile.vectors % 2), "an even number of vectors, for pairs"),
+        ):
+            if not holds:
+                raise ValueError(f"The kernels can't be built on {tile}. They need {need}.")
 
 
 class Inputs(NamedTuple):

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from lfattn.kernels.tvm import ir
-from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS, Simd
+from lfattn.kernels.tvm.cpu.interface import NARROW_ROWS
+from lfattn.kernels.tvm.cpu.simd import Simd
 from lfattn.kernels.tvm.ir import Array, Buffer, Expr, T, let, loop
 
 

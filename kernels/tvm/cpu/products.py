@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu import bfloat16_pairs
 from lfattn.kernels.tvm.cpu.cache_lines import FLOATS_PER_LINE, prefetch
+from lfattn.kernels.tvm.cpu.interface import NARROW_ROWS
 from lfattn.kernels.tvm.cpu.schedule import Schedule, Tile
-from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, let, loop, when
 
 UNROLL = 4  # steps of the depth in one turn of the innermost loop

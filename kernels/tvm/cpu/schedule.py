@@ -22,9 +22,8 @@ from typing import NamedTuple
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.cache_lines import odd_stride, prefetch_row
-from lfattn.kernels.tvm.cpu.interface import GLOBAL, ORDINARY, PADDING
+from lfattn.kernels.tvm.cpu.interface import GLOBAL, NARROW_ROWS, ORDINARY, PADDING
 from lfattn.kernels.tvm.cpu.packing import Packer
-from lfattn.kernels.tvm.cpu.simd import NARROW_ROWS
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i32, i64, let, loop, when
 
 TILE_N = 128  # a tile of scores stays in L1

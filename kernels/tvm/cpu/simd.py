@@ -7,7 +7,6 @@ from lfattn.kernels.tvm.cpu.interface import RegisterTile
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i64, let, loop, unrolled
 
 Grid = Callable[[Expr, Expr], Expr]
-NARROW_ROWS = 8  # of a register tile that is one vector wide; no register tile has more
 # Fitted to 2**x from -0.5 to 0.5 for the least relative error, which is 9.2e-8.
 _EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
 
