@@ -11,8 +11,10 @@ import os
 import stat
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+Content = bytes | Callable[[Path], None]  # or a function that writes it to a file
 
 
 def folder() -> Path:
@@ -37,17 +39,18 @@ def find(stem: str, suffix: str) -> Path | None:
     return None
 
 
-def save(stem: str, suffix: str, content: bytes, into: Path) -> Path:
+def save(stem: str, suffix: str, content: Content, into: Path) -> Path:
     into.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path = into / f"{stem}.{_digest(content)}{suffix}"
     with tempfile.TemporaryDirectory(dir=into, prefix=".partial-") as staging:
-        staged = Path(staging) / path.name
-        staged.write_bytes(content)
-        staged.replace(path)
-    return path
+        staged = Path(staging) / f"{stem}{suffix}"
+        if isinstance(content, bytes):
+            staged.write_bytes(content)
+        else:
+            content(staged)
+        return staged.replace(into / f"{stem}.{_digest(staged.read_bytes())}{suffix}")
 
 
-def try_save(stem: str, suffix: str, content: bytes) -> None:
+def try_save(stem: str, suffix: str, content: Content) -> None:
     try:
         _check_private()
         save(stem, suffix, content, folder())

@@ -11,15 +11,16 @@ from compile_tests.support.tools import ROOT, backends_used, qkv
 from lfattn.kernels.tvm import toolchain
 
 PROJECT = load_file(ROOT / "pyproject.toml")["project"]
+TVM = {"apache-tvm", "apache-tvm-ffi-orcjit"}
 CUDA = {"nvidia-cuda-crt", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime"}
 # By `sys.platform` and `platform.machine()`, from the wheels that these packages have published.
 PLATFORMS = {
-    ("linux", "x86_64"): {"apache-tvm", *CUDA},
-    ("linux", "aarch64"): {"apache-tvm", *CUDA},
+    ("linux", "x86_64"): TVM | CUDA,
+    ("linux", "aarch64"): TVM | CUDA,
     ("linux", "ppc64le"): set(),
     ("linux", "riscv64"): set(),
     ("linux", "s390x"): set(),
-    ("darwin", "arm64"): {"apache-tvm"},
+    ("darwin", "arm64"): TVM,
     ("darwin", "x86_64"): set(),
     ("win32", "AMD64"): set(),
     ("win32", "ARM64"): set(),

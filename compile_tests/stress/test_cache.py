@@ -31,6 +31,7 @@ def test_built_without_a_c_compiler_then_cached_then_mended(tmp_path):
 
     assert twice() == ["built", "loaded"]
     (saved,) = tmp_path.iterdir()
+    assert saved.read_bytes()[:4] in (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # machine code
     saved.write_bytes(saved.read_bytes()[:5000])
     assert twice() == ["built", "loaded"]
 
@@ -39,7 +40,7 @@ def test_processes_that_start_cold_together(tmp_path):
     processes = [start_python(FIRST_CALL, LFATTN_CACHE_DIR=tmp_path / "new") for _ in range(3)]
     assert {output_of(process) for process in processes} in ({"built"}, {"built", "loaded"})
     assert first_call(tmp_path / "new") == "loaded"
-    assert all(path.suffix == ".ll" for path in (tmp_path / "new").iterdir())
+    assert all(path.suffix == ".o" for path in (tmp_path / "new").iterdir())
 
 
 def test_a_process_killed_while_it_writes(tmp_path):
@@ -51,7 +52,7 @@ def test_a_process_killed_while_it_writes(tmp_path):
     process = start_python(die + FIRST_CALL, LFATTN_CACHE_DIR=tmp_path)
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    assert [path.stat().st_size for path in tmp_path.rglob("*.ll")] == [999]
+    assert [path.stat().st_size for path in tmp_path.rglob("*.o")] == [999]
     assert [first_call(tmp_path), first_call(tmp_path)] == ["built", "loaded"]
 
 
@@ -84,14 +85,14 @@ def test_a_folder_shared_by_different_cpus(tmp_path):
 def test_the_default_folder_is_private_or_unused(tmp_path, monkeypatch):
     monkeypatch.delenv("LFATTN_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cache.try_save("kernel", ".ll", b"code")
+    cache.try_save("kernel", ".o", b"code")
     assert stat.S_IMODE(cache.folder().stat().st_mode) == 0o700
-    assert cache.find("kernel", ".ll").read_bytes() == b"code"
+    assert cache.find("kernel", ".o").read_bytes() == b"code"
 
     cache.folder().chmod(0o777)
-    assert cache.find("kernel", ".ll") is None
+    assert cache.find("kernel", ".o") is None
     with pytest.warns(UserWarning, match="another user can write to it"):
-        cache.try_save("other", ".ll", b"code")
+        cache.try_save("other", ".o", b"code")
     monkeypatch.setenv("LFATTN_CACHE_DIR", str(cache.folder()))  # now it is the user's choice
-    assert cache.find("kernel", ".ll")
-    assert cache.find("other", ".ll") is None
+    assert cache.find("kernel", ".o")
+    assert cache.find("other", ".o") is None

@@ -147,10 +147,10 @@ def test_a_child_forked_during_the_first_call_makes_its_own(module, tmp_path):
         sys.addaudithook(note)
         threading.Thread(target=call).start()
         assert importing.wait(300)
-        if os.fork() == 0:
+        if (child := os.fork()) == 0:
             signal.alarm(120)
             os._exit(call())
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path, LFATTN_BACKEND="tvm") == "4"
 

@@ -4,13 +4,15 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 RELEASE = "0.27"
-INSTALL = "pip install 'apache-tvm>=0.27,<0.28'"
+INSTALL = "pip install 'apache-tvm>=0.27,<0.28' apache-tvm-ffi-orcjit"
 _PLATFORMS = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}
 
 
@@ -41,14 +43,14 @@ def import_generator(name: str) -> ModuleType:
         sys.excepthook = hook  # TVM's would end the user's child processes on any error
 
 
-@functools.cache
-def load_llvm() -> None:
-    """Load TVM's libraries alone: enough to run saved LLVM IR, a second sooner than its package."""
-    from tvm_ffi.libinfo import load_lib_ctypes
+def link(object_file: Path) -> Any:
+    """As a module in this process. That takes neither TVM's compiler nor the system's linker."""
+    # The kernels need no C++ runtime, so no compiler is named to be asked for one.
+    return _linker().load_module(object_file.read_bytes(), keep_module_alive=True, cxx=os.devnull)
 
-    spec = importlib.util.find_spec("tvm")
-    if spec is None or spec.origin is None:
-        raise ImportError("apache-tvm is not installed")
-    folders = [Path(spec.origin).parent / "lib"]
-    load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=folders)
-    load_lib_ctypes("tvm", "tvm_compiler", "RTLD_LOCAL", extra_lib_paths=folders)
+
+@functools.cache
+def _linker() -> Any:
+    from tvm_ffi_orcjit import ExecutionSession
+
+    return ExecutionSession(orc_rt=None)

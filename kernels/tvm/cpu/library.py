@@ -76,25 +76,22 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _load(variant: Variant, level: str) -> Kernel:
-    import tvm_ffi
-
     here = Path(__file__).parent
     stem = cache.stem(
         f"cpu-{variant.name}-{variant.dtype}-{level}",
         [*here.glob("*.py"), here.parent / "ir.py"],
-        variant.content_dtype,
-        variant.bfloat16_dot,
+        variant,
         dropout.MULTIPLIERS,
         toolchain.compiler_version(),
         platform.system(),
         platform.machine(),
     )
-    if path := cache.find(stem, ".ll"):
-        toolchain.load_llvm()
-        module = tvm_ffi.load_module(str(path))
-    else:
+    if (path := cache.find(stem, ".o")) is None:
         builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
         module = builder.build(variant, dict(PROCESSORS[level].target))
-        cache.try_save(stem, ".ll", module.inspect_source("ll").encode())
+        cache.try_save(stem, ".o", functools.partial(builder.write_object, module))
+        path = cache.find(stem, ".o")
+    if path is not None:  # or else TVM compiles the module in memory
+        module = toolchain.link(path)
     function: Kernel = module[variant.name]
     return function
