@@ -180,6 +180,8 @@ def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool]:
     Also whether it is known to have padding on the left.
     """
     is_bool, is_readable = mask.dtype == torch.bool, can_read(mask)
+    if is_readable and not on_gpu(mask) and mask.eq(1).all():
+        return None, False  # the checks below would show in the time of a short query
     if is_readable and (may_wait or not on_gpu(mask)):
         real = mask != 0
         facts = [real.all(), _pads_left(real), *([] if is_bool else [_is_sound(mask)])]
