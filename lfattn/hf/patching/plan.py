@@ -10,7 +10,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import entries, layers, offload
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import config_view, forward, projections, subclass, table_rows, unpadding
+from lfattn.hf.runtime import (
+    config_view,
+    feed_forward,
+    forward,
+    projections,
+    subclass,
+    table_rows,
+    unpadding,
+)
 from lfattn.hf.runtime.input_checks import NO_GLOBALS
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
@@ -72,6 +80,7 @@ class PatchPlan:
             getattr(target.model, "peft_config", {}).values() if any(self.projections) else ()
         ):
             projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
+        feed_forward.prepare(target.encoder)
         for module in self.unpadded:
             subclass.extend(module, {"forward": unpadding.around_layer})
         if family.table is not None:

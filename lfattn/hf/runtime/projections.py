@@ -3,12 +3,10 @@
 import sys
 
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
-from torch.utils.module_tracker import ModuleTracker
 
 from lfattn.core.call import QKV
 from lfattn.hf.runtime.attention import head_count, split_heads
-from lfattn.hf.runtime.input_checks import is_exporting
+from lfattn.hf.runtime.plain_modules import is_plain
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
 
@@ -62,42 +60,12 @@ def project(module: nn.Module, hidden: Tensor, suffix: str = "") -> list[Tensor]
 def for_global_rows(module: nn.Module, hidden: Tensor) -> QKV | Linears:
     """Left uncomputed if the weights alone say what the modules would give."""
     linears = [getattr(module, name + SUFFIX) for name in names_in(module)]
-    if len(linears) != 3 or not all(map(_is_plain, linears)):
+    if len(linears) != 3 or not all(type(x) is nn.Linear and is_plain(x) for x in linears):
         return QKV(*project(module, hidden, SUFFIX))
     biases = [x.weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in linears]
     weights = [x.weight for x in linears]
     is_grouped = weights[0].shape != weights[1].shape
     return QKV(*project(module, hidden, SUFFIX)) if is_grouped else Linears(hidden, weights, biases)
-
-
-def _hook_tables() -> list[str]:
-    """The private attributes in which a module keeps its hooks, found by registering some."""
-    module = nn.Module()
-    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
-        getattr(module, f"register_{kind}_hook")(print)
-    return [name for name, x in vars(module).items() if isinstance(x, dict) and print in x.values()]
-
-
-_OWN_HOOKS = _hook_tables()
-_SHARED_HOOKS = [
-    name
-    for name, x in vars(every_module).items()
-    if isinstance(x, dict) and not name.startswith("__") and "registration" not in name
-]
-
-
-def _is_plain(linear: nn.Module) -> bool:
-    """Not adapted, quantised, sharded, offloaded or hooked."""
-    if type(linear) is not nn.Linear or "forward" in vars(linear):
-        return False
-    own = [len(getattr(linear, name)) for name in _OWN_HOOKS]
-    shared = [x for name in _SHARED_HOOKS for x in getattr(every_module, name).values()]
-    # The FLOP counter's hooks only note which module is running.
-    watch = [isinstance(getattr(x, "__self__", None), ModuleTracker) for x in shared if callable(x)]
-    # Export puts stand-ins for plain weights, and keeps the class of those that hold others.
-    stands_in = is_exporting() and not hasattr(linear.weight, "__tensor_flatten__")
-    is_dense = type(linear.weight) in (nn.Parameter, Tensor) or stands_in
-    return sum(own) == 0 and all(watch) and is_dense
 
 
 def around_attention(module: nn.Module, inputs: Inputs, stock: Stock) -> object:

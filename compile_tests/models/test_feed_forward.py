@@ -1,0 +1,94 @@
+"""On a long input, does the feed-forward run in slices, and only where nobody could tell?"""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+import lfattn
+from benchmarks.memory import peak_of
+from compile_tests.support.models import tiny, tokens
+
+LENGTH, WIDE = 2311, 48  # a prime, and the tiny models' feed-forward
+
+
+class WideProducts(TorchFunctionMode):
+    """Notes the tokens in each product that makes the feed-forward's wide activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.nn.functional.linear and result.shape[-1] >= WIDE:
+            self.tokens.append(result.shape[:-1].numel())
+        return result
+
+
+def patched(model_type="bert", **options):
+    return lfattn.patch(tiny(model_type), window=8, max_length="any", **options)
+
+
+def run(model, inputs):
+    with torch.no_grad(), WideProducts() as seen:
+        out = model(**inputs)[0]
+    return out, max(seen.tokens)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "albert", "distilbert", "longformer", "xlm"])
+def test_slices_give_the_same_outputs(model_type):
+    model, inputs = patched(model_type), tokens(LENGTH)
+    whole = model(**inputs)[0]  # with gradients, so in one piece
+    found, most = run(model, inputs)
+    assert most <= 1024
+    assert_close(found, whole)
+
+
+def test_with_unpadding_and_after_a_copy_a_pickle_or_unpatching():
+    model, inputs = patched(unpad=True), tokens(LENGTH)
+    whole = model(**inputs)[0]
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        found, most = run(each, inputs)
+        assert most <= 1024
+        assert_close(found, whole)
+    assert type(lfattn.unpatch(model).encoder.layer[0]) is type(tiny("bert").encoder.layer[0])
+
+
+def test_a_long_input_holds_under_seven_copies_of_the_hidden_states():
+    model = tiny("bert", hidden_size=128, num_attention_heads=2, intermediate_size=512)
+    model, inputs = lfattn.patch(model, window=8, max_length="any"), tokens(20_011, batch=1)
+    with torch.no_grad():
+        assert peak_of(lambda: model(**inputs), "cpu") < 7 * 20_011 * 128 * 4
+
+
+def test_a_hook_sees_every_token_at_once():
+    model, shapes = patched(), []
+    layer = model.encoder.layer[0].intermediate
+    layer.register_forward_hook(lambda module, args, out: shapes.append(out.shape))
+    run(model, tokens(LENGTH))
+    assert shapes == [(2, LENGTH, WIDE)]
+
+
+class ScaledByAll(torch.nn.Module):
+    """As dynamic quantisation is."""
+
+    def forward(self, x):
+        return x / x.abs().max()
+
+
+def test_what_may_look_across_tokens_is_left_whole():
+    model = patched()
+    for layer in model.encoder.layer:
+        layer.intermediate.intermediate_act_fn = ScaledByAll()
+    adapted = get_peft_model(patched(), LoraConfig(target_modules=["dense"])).eval()
+    for each in (model, adapted, patched().train()):
+        assert run(each, tokens(LENGTH))[1] == 2 * LENGTH
+
+
+def test_short_documents_are_left_whole():
+    assert run(patched(), tokens(60, batch=50))[1] == 60 * 50
