@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    book,
     distributed,
     exported,
     features,
@@ -30,6 +31,7 @@ SUITES: dict[str, Any] = {
     "scaling": scaling,
     "limits": limits,
     "models": models,
+    "book": book,
     "short": short,
     "padding": padding,
     "onnx": exported,
@@ -46,7 +48,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
-    parser.add_argument("--rounds", type=int, default=7, help="the best one counts")
+    parser.add_argument("--rounds", type=int, default=7, help="their median counts")
     parser.add_argument("--out", type=Path, default=record.DATA, help="the folder for the data")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

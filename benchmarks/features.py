@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from benchmarks.contenders import BLOCKED_SDPA, PLAIN_SDPA, ours
-from benchmarks.race import PASSES, Entry, entries, only, progress, race, timings
+from benchmarks.race import PASSES, Entry, entries, progress, race
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -18,7 +18,6 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "dilation 4": base.but(dilation=4),
         "dropout": base.but(dropout_p=0.1),
         "bias": base.but(bias=True),
-        "ContentBias, DeBERTa-v3's": base.but(content_bias=True),
         "bfloat16": base.but(dtype="bfloat16"),
         "half padding": base.but(padding=length // 2),
         "packed, 512 each": base.but(document=512),
@@ -31,13 +30,14 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "head size 128": base.but(size=128),
         "bfloat16": base.but(dtype="bfloat16"),
         "float16": base.but(dtype="float16"),
-        "128 tokens": base.but(length=128),
-        "half the length, all in the window": base.but(length=length // 2, window=length),
     }
+    # Where `fast_paths.py` should change from SDPA to the kernel.
+    for n in (length // 32, length // 16, length // 8, length // 4, length // 2):
+        shapes[f"full attention, {n} tokens"] = base.but(length=n, window=2 * n, globals=0)
     field = [Entry(name, ours("auto"), workload) for name, workload in features.items()]
     results: dict[str, Any] = {
         "workload": dataclasses.asdict(base),
-        "features": only("median", timings(field, 3 * rounds)),
+        "features": race(field, rounds),
         "content": _content_bias(base, rounds),
         "shapes": {},
     }
@@ -69,7 +69,7 @@ def report(results: dict[str, Any]) -> str:
         costs.append([name, *(f"{seconds[x][name] / seconds[x]['plain']:.2f}x" for x in PASSES)])
     for dtype, pair in results["content"].items():
         ratios = (f"{pair[x]['content'] / pair[x]['plain']:.2f}x" for x in PASSES)
-        costs.append([f"ContentBias in a loop, {dtype}", *ratios])
+        costs.append([f"ContentBias, {dtype}", *ratios])
     shapes = [["", "peer", "forward", "peer's ratio", "forward + backward", "peer's ratio"]]
     for name, seconds in results["shapes"].items():
         lead, peer = seconds["forward"]

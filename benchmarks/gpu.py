@@ -8,7 +8,7 @@ import lfattn
 from benchmarks import timing
 from benchmarks.contenders import CUDNN, FLASH, FLEX, FLEX_64, LONGFORMER, ours
 from benchmarks.memory import peak_memory
-from benchmarks.race import PASSES, best_times, checked, entries, progress
+from benchmarks.race import PASSES, checked, entries, median_times, progress
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -31,7 +31,7 @@ def measure_one(workload: Workload, rounds: int) -> dict[str, Any]:
     progress(_label(dataclasses.asdict(workload)))
     field = entries(workload, (LEAD, *RIVALS))
     runners = checked(field)
-    walls = best_times(runners, workload.device, rounds)
+    walls = median_times(runners, workload.device, rounds)
     times: dict[str, dict[str, Any]] = {which: {} for which in PASSES}
     # Slowest first, so that of the variants that share a name the fastest stays.
     for runner, wall in sorted(zip(runners, walls, strict=True), key=lambda pair: -pair[1]):

@@ -1,6 +1,7 @@
 """Whole models with random weights, patched beside stock: GPU time and host time apart."""
 
 import copy
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def measure_one(name: str, w: Workload, rounds: int, layers: int = 12) -> dict[s
             for which, step in _steps(model, inputs).items():
                 try:
                     step()
-                    wall = min(seconds_of(step, w.device) for _ in range(rounds))
+                    wall = statistics.median(seconds_of(step, w.device) for _ in range(rounds))
                     times[which][label] = timing.apart(step, w.device, wall)._asdict()
                 except torch.OutOfMemoryError:
                     progress(f"  left out: {label}, {which}: out of memory")

@@ -1,4 +1,4 @@
-"""One shape: the fastest backend beside every peer and beside `torch.mm`'s rate."""
+"""One shape: the fastest backend beside every peer and beside the fastest matrix product."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import BLOCKED_SDPA, DENSE_SDPA, FLEX, LONGFORMER, ours
-from benchmarks.race import PASSES, Entry, entries, only, timings
+from benchmarks.race import PASSES, Entry, Runner, entries, race
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -20,31 +20,32 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         base, [ours("auto"), ours("chunks"), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA]
     )
     field.append(Entry("lfattn auto, no globals", ours("auto"), base.but(globals=0)))
-    found = timings(field, rounds, {"torch.mm": lambda: [square @ square]})
+    products = [Runner("forward", "product", "auto", lambda: [square @ square])]
+    if base.device == "cpu" and base.dtype == "float32" and torch.backends.mkldnn.is_available():
+        # `torch.mm` is MKL's, which on AMD's CPUs is well below what they can do.
+        packed = square.to_mkldnn()
+        linear = torch.nn.functional.linear
+        products.append(Runner("forward", "product", "auto", lambda: [linear(packed, packed)]))
+    seconds = race(field, rounds, products)
     return {
         "workload": dataclasses.asdict(base),
-        "mm_flops_per_second": 2 * side**3 / found["forward"].pop("torch.mm").best,
-        "seconds": only("best", found),
-        "median_seconds": only("median", found),
-        "turns": only("turns", found),
+        "product_flops_per_second": 2 * side**3 / seconds["forward"].pop("product"),
+        "seconds": seconds,
     }
 
 
 def report(results: dict[str, Any]) -> str:
     seconds, flops = results["seconds"], Workload(**results["workload"]).flops
     lead = {which: seconds[which]["lfattn auto"] for which in PASSES}
-    rows = [["", "forward", "spread", "ratio", "forward + backward", "spread", "ratio"]]
+    rows = [["", "forward", "ratio", "forward + backward", "ratio"]]
     for name in sorted(seconds["forward"], key=seconds["forward"].get):
         rows.append([name])
         for which in PASSES:
-            if time := seconds[which].get(name):
-                spread = results["median_seconds"][which][name] / time - 1
-                rows[-1] += [f"{1e3 * time:.4g} ms", f"+{spread:.0%}", f"{time / lead[which]:.2f}x"]
-            else:
-                rows[-1] += ["can't", "", ""]
-    rate = results["mm_flops_per_second"]
+            time = seconds[which].get(name)
+            rows[-1] += [f"{1e3 * time:.4g} ms", f"{time / lead[which]:.2f}x"] if time else ["", ""]
+    rate = results["product_flops_per_second"]
     shares = [f"{FORWARDS[which] * flops / lead[which] / rate:.0%}" for which in PASSES]
     return (
-        f"{format_table(rows)}\n\nlfattn's useful FLOP rate is {shares[0]} of torch.mm's "
+        f"{format_table(rows)}\n\nlfattn's useful FLOP rate is {shares[0]} of a matrix product's "
         f"{rate / 1e9:.0f} GFLOP/s in the forward, and {shares[1]} with the backward."
     )

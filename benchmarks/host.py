@@ -1,11 +1,12 @@
 """The host's time for a call of `triton`, with the launch itself stubbed. Needs no GPU."""
 
-import contextlib
+import functools
 import itertools
-import math
+import statistics
 
-from benchmarks.race import PASSES, progress
-from benchmarks.workers import BASELINE, ROOT, baseline_tree, worker
+from benchmarks import turns
+from benchmarks.race import PASSES
+from benchmarks.workers import worker
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -19,29 +20,12 @@ _CASES = {
 }
 
 
-def measure(base: Workload, rounds: int) -> dict[str, dict[str, float]]:
-    """The best seconds by revision and case. The shapes are fixed, since they change nothing."""
-    with contextlib.ExitStack() as stack:
-        trees = {"lfattn": ROOT, BASELINE: stack.enter_context(baseline_tree())}
-        timers = {
-            name: stack.enter_context(worker("stubbed_launch.py", tree=tree))
-            for name, tree in trees.items()
-            if tree is not None
-        }
-        best = {name: dict.fromkeys(_CASES, math.inf) for name in timers}
-        for index in range(rounds):
-            progress(f"  timing, round {index + 1} of {rounds}")
-            for case, name in itertools.product(_CASES, timers):
-                best[name][case] = min(best[name][case], timers[name](_CASES[case]))
-    return best
+def measure(base: Workload, rounds: int) -> dict[str, float]:
+    """The median seconds by case. The shapes are fixed, since they change nothing."""
+    with worker("stubbed_launch.py") as ask:
+        timers = {name: functools.partial(ask, case) for name, case in _CASES.items()}
+        return {name: statistics.median(x) for name, x in turns.in_turn(timers, rounds).items()}
 
 
-def report(results: dict[str, dict[str, float]]) -> str:
-    rows = [["call", *(f"{name}, µs" for name in results)]]
-    for case in results["lfattn"]:
-        rows.append([case, *(f"{times[case] * 1e6:.0f}" for times in results.values())])
-    if BASELINE in results:
-        rows[0].append("ratio")
-        for row in rows[1:]:
-            row.append(f"{results['lfattn'][row[0]] / results[BASELINE][row[0]]:.2f}")
-    return format_table(rows)
+def report(results: dict[str, float]) -> str:
+    return format_table([["call", "µs"], *([x, f"{s * 1e6:.0f}"] for x, s in results.items())])

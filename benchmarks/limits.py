@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from typing import Any
 
 from benchmarks.contenders import ours
 from benchmarks.memory import peak_memory
-from benchmarks.race import PASSES, Entry, only, progress, race, timings
+from benchmarks.race import PASSES, Entry, progress, race
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -27,18 +28,13 @@ print(middle - start, time.perf_counter() - middle)
 """
 
 
-def growth(base: Workload, rounds: int) -> dict[str, dict[str, float]]:
-    """Medians: a short step's best turn escapes a shared CPU's noise, which a long one's can't."""
-    lengths = {"base": base.length, "long": 10 * base.length}
-    field = [Entry(name, ours("auto"), base.but(length=x)) for name, x in lengths.items()]
-    return only("median", timings(field, 3 * rounds))
-
-
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
     lead = ours("auto")
+    lengths = {"base": base.length, "long": 10 * base.length}
+    field = [Entry(name, lead, base.but(length=x)) for name, x in lengths.items()]
     results: dict[str, Any] = {
         "workload": dataclasses.asdict(base),
-        "median_seconds": growth(base, rounds),
+        "growth": race(field, rounds),
         "seconds": race([Entry("million", lead, base.but(heads=1, length=10**6))], rounds),
         "bytes": peak_memory([Entry("base", lead, base)]),
     }
@@ -46,10 +42,9 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"LFATTN_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
         command = [sys.executable, "-c", _FIRST_CALL.format(dtype=base.dtype, device=base.device)]
-        for name in ("cold", "warm"):
-            results[name] = [
-                float(x) for x in subprocess.check_output(command, env=environment).split()
-            ]
+        for name, count in (("cold", 1), ("warm", rounds)):
+            runs = [subprocess.check_output(command, env=environment).split() for _ in range(count)]
+            results[name] = [statistics.median(map(float, x)) for x in zip(*runs, strict=True)]
     return results
 
 
@@ -61,7 +56,7 @@ def report(results: dict[str, Any]) -> str:
         ["", "forward", "forward + backward"],
         [
             "ten times the length, as a multiple",
-            *(f"{x['long'] / x['base']:.1f}x" for x in results["median_seconds"].values()),
+            *(f"{x['long'] / x['base']:.1f}x" for x in results["growth"].values()),
         ],
         ["a million tokens on one head", *(f"{seconds[x]['million']:.2f} s" for x in PASSES)],
         [
@@ -74,8 +69,8 @@ def report(results: dict[str, Any]) -> str:
         rows.append(
             [
                 f"import and first call, {name} cache",
-                f"{forward:.1f} s",
-                f"{forward + backward:.1f} s",
+                f"{forward:.2g} s",
+                f"{forward + backward:.2g} s",
             ]
         )
     return format_table(rows)

@@ -1,11 +1,8 @@
 """Whole models with random weights, patched beside stock: one forward of one input."""
 
-import contextlib
 import copy
 import functools
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import lfattn
-from benchmarks import encoders, memory, turns, workers
+from benchmarks import encoders, memory, turns
 from benchmarks.race import progress, seconds_of
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
@@ -35,32 +32,25 @@ def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
 
 
 def report(results: dict[str, Any]) -> str:
-    rows, notes = [["", "tokens", "patched", "against", "its time", "ratio"]], [""]
+    rows, notes = [["", "tokens", "patched", "stock", "ratio"]], [""]
     for name, x in results.items():
-        ours = x["seconds"]["patched"]
-        for other, seconds in x["seconds"].items():
-            times = [turns.time_cell(ours), other, turns.time_cell(seconds)]
-            if other != "patched":
-                rows.append([name, str(x["length"]), *times, turns.ratio_cell(seconds, ours)])
+        ours, stock = x["seconds"]["patched"], x["seconds"]["stock"]
+        times = [*map(turns.time_cell, (ours, stock)), turns.ratio_cell(stock, ours)]
+        rows.append([name, str(x["length"]), *times])
         if "flops" in x:
             notes.append(f"{name}: {x['flops']:.3f} times the FLOPs of a patched RoBERTa.")
         if "bytes" in x:
-            stock, patched = (x["bytes"][key] / 2**20 for key in ("stock", "patched"))
-            notes.append(f"{name}: {patched:,.0f} MiB beyond its weights, and stock {stock:,.0f}.")
+            peaks = [f"{x['bytes'][key] / 2**20:,.0f}" for key in ("patched", "stock")]
+            notes.append(f"{name}: {peaks[0]} MiB beyond its weights, and stock {peaks[1]}.")
     return "\n".join([format_table(rows), *notes])
 
 
-def _beside_stock(
-    stock: nn.Module,
-    inputs: dict[str, Tensor],
-    rounds: int,
-    others: dict[str, Callable[[], float]] | None = None,
-) -> dict[str, Any]:
+def _beside_stock(stock: nn.Module, inputs: dict[str, Tensor], rounds: int) -> dict[str, Any]:
     """For models whose function a patch keeps."""
     name, patched = type(stock).__name__, lfattn.patch(copy.deepcopy(stock))
     progress(name)
     difference = encoders.checked_difference(name, patched(**inputs)[0], stock(**inputs)[0])
-    timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs), **(others or {})}
+    timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs)}
     length = inputs["input_ids"].shape[1]
     return {"length": length, "difference": difference, "seconds": turns.in_turn(timers, rounds)}
 
@@ -74,8 +64,7 @@ def _longformer(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[s
     settings = settings | {"max_position_embeddings": base.length + 2}
     stock, inputs = encoders.build("longformer", base, **settings), encoders.text(base, base.length)
     inputs["global_attention_mask"] = (torch.arange(base.length, device=base.device)[None] < 2) * 1
-    with _released(stock, inputs) as others:
-        result = _beside_stock(stock, inputs, rounds, others)
+    result = _beside_stock(stock, inputs, rounds)
     flops = []
     for model in (stock, encoders.build("roberta", base, **settings)):
         lfattn.patch(model, window=base.window)
@@ -83,20 +72,6 @@ def _longformer(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[s
             model(**inputs)
         flops.append(counter.get_total_flops())
     return result | {"flops": flops[0] / flops[1]}
-
-
-@contextlib.contextmanager
-def _released(
-    stock: nn.Module, inputs: dict[str, Tensor]
-) -> Iterator[dict[str, Callable[[], float]]]:
-    with workers.baseline_tree() as tree, tempfile.TemporaryDirectory() as folder:
-        if tree is None:
-            yield {}
-            return
-        torch.save((stock, inputs), path := Path(folder, "model.pt"))
-        with workers.worker("saved_model.py", path, tree=tree) as seconds:
-            seconds()  # which builds its kernels
-            yield {workers.BASELINE: seconds}
 
 
 def _deberta(base: Workload, rounds: int, settings: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from lfattn.tools.selftest import TOLERANCE
 PASSES = ("forward", "training")  # training is forward and backward
 CANNOT = (NotImplementedError, lfattn.BackendError, torch.OutOfMemoryError)
 Step = Callable[[], Sequence[Tensor]]
-# A shared CPU is only undisturbed now and then, so a quick step gets several turns in a round.
+# A quick step is the more easily disturbed, so it gets several turns in a round.
 SECONDS_PER_ROUND, MOST_TURNS = 0.5, 8
 
 
@@ -38,14 +38,6 @@ class Runner(NamedTuple):
     name: str
     backend: str
     step: Step
-
-
-class Timing(NamedTuple):
-    """Of the turns that one step had, in seconds."""
-
-    best: float
-    median: float
-    turns: int
 
 
 def entries(workload: Workload, contenders: Sequence[Contender]) -> list[Entry]:
@@ -75,30 +67,15 @@ def steps(contender: Contender, workload: Workload) -> dict[str, Step]:
 
 
 def race(
-    field: Sequence[Entry], rounds: int, extras: dict[str, Step] | None = None
+    field: Sequence[Entry], rounds: int, extras: Sequence[Runner] = ()
 ) -> dict[str, dict[str, float]]:
-    """The best seconds by pass and name."""
-    return only("best", timings(field, rounds, extras))
-
-
-def only(statistic: str, found: dict[str, dict[str, Timing]]) -> dict[str, dict[str, float]]:
-    return {
-        which: {name: getattr(x, statistic) for name, x in found[which].items()} for which in found
-    }
-
-
-def timings(
-    field: Sequence[Entry], rounds: int, extras: dict[str, Step] | None = None
-) -> dict[str, dict[str, Timing]]:
-    """By pass and name; of several variants, the one with the best time."""
-    runners = [Runner("forward", name, "auto", step) for name, step in (extras or {}).items()]
-    runners += checked(field)
-    found: dict[str, dict[str, Timing]] = {which: {} for which in PASSES}
-    times = _all_times(runners, field[0].workload.device, rounds)
+    """The median seconds by pass and name; of several variants, the fastest one's."""
+    runners = [*extras, *checked(field)]
+    found: dict[str, dict[str, float]] = {which: {} for which in PASSES}
+    times = median_times(runners, field[0].workload.device, rounds)
     for runner, seconds in zip(runners, times, strict=True):
-        timing = Timing(min(seconds), statistics.median(seconds), len(seconds))
         named = found[runner.which]
-        named[runner.name] = min(named.get(runner.name, timing), timing)
+        named[runner.name] = min(named.get(runner.name, seconds), seconds)
     return found
 
 
@@ -125,11 +102,7 @@ def checked(field: Sequence[Entry]) -> list[Runner]:
     return runners
 
 
-def best_times(runners: Sequence[Runner], device: str, rounds: int) -> list[float]:
-    return [min(seconds) for seconds in _all_times(runners, device, rounds)]
-
-
-def _all_times(runners: Sequence[Runner], device: str, rounds: int) -> list[list[float]]:
+def median_times(runners: Sequence[Runner], device: str, rounds: int) -> list[float]:
     times: list[list[float]] = [[] for _ in runners]
 
     def take(turns: list[int], order: random.Random) -> None:
@@ -143,19 +116,18 @@ def _all_times(runners: Sequence[Runner], device: str, rounds: int) -> list[list
         order = random.Random(index)
         take(list(range(len(runners))), order)
         if device == "cpu":
-            take(_further_turns(runners, [min(seconds) for seconds in times]), order)
-    return times
+            take(_further_turns(runners, [*map(statistics.median, times)]), order)
+    return [*map(statistics.median, times)]
 
 
-def _further_turns(runners: Sequence[Runner], best: Sequence[float]) -> list[int]:
+def _further_turns(runners: Sequence[Runner], seconds: Sequence[float]) -> list[int]:
     """Indices of runners. Of a peer's variants, the fastest so far gets them."""
     variants = defaultdict(list)
     for at, runner in enumerate(runners):
         variants[runner.which, runner.name].append(at)
-    fastest = [min(group, key=best.__getitem__) for group in variants.values()]
-    return [
-        at for at in fastest for _ in range(1, min(round(SECONDS_PER_ROUND / best[at]), MOST_TURNS))
-    ]
+    fastest = [min(group, key=seconds.__getitem__) for group in variants.values()]
+    turns = {at: min(round(SECONDS_PER_ROUND / seconds[at]), MOST_TURNS) for at in fastest}
+    return [at for at, count in turns.items() for _ in range(1, count)]
 
 
 def _declined(error: Exception) -> bool:

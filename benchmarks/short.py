@@ -18,7 +18,7 @@ _POSITIONS = {"bert": 512, "mpnet": 514, "deberta-v2": 512}
 @torch.no_grad()
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
     results = {}
-    for (model_type, size), length in itertools.product(_POSITIONS.items(), (128, 512)):
+    for (model_type, size), length in itertools.product(_POSITIONS.items(), (12, 128, 512)):
         stock = encoders.build(model_type, base, num_hidden_layers=2, max_position_embeddings=size)
         patched, inputs = lfattn.patch(copy.deepcopy(stock)), encoders.text(base, length)
         encoders.checked_difference(model_type, patched(**inputs)[0], stock(**inputs)[0])

@@ -1,7 +1,4 @@
-"""Times calls of `triton` on a driver whose launch does nothing. `host` runs it as a script.
-
-It runs on older revisions of lfattn too, so it uses little but the public function.
-"""
+"""Times calls of `triton` on a driver whose launch does nothing. `host` runs it as a script."""
 
 import itertools
 import json

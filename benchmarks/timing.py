@@ -3,6 +3,7 @@
 Back to back, a step takes about the larger of the last two, so they say which side to mend.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,7 +54,7 @@ def host_seconds(step: Callable[[], object], device: str, count: int) -> float:
         step()
         return time.perf_counter() - start
 
-    return min(once() for _ in range(count))
+    return statistics.median(once() for _ in range(count))
 
 
 def apart(step: Callable[[], object], device: str, wall: float) -> Times:

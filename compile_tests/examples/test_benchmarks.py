@@ -1,5 +1,6 @@
 """Do the benchmarks run, and refuse to time what is wrong? No test here judges a speed."""
 
+import collections
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from scipy.io import wavfile
 
 from benchmarks import (
+    book,
     contenders,
     exported,
     features,
@@ -76,15 +78,19 @@ def test_what_is_wrong_is_not_timed():
 
 
 def test_quick_steps_get_more_turns_and_only_a_peers_fastest_variant(monkeypatch):
-    monkeypatch.setattr(race, "seconds_of", lambda step, device: step())
+    taken = collections.Counter()
+
+    def seconds_of(step, device):
+        taken[step()] += 1
+        return step() * {1: 0.9, 2: 1.1}.get(taken[step()], 1)
+
+    monkeypatch.setattr(race, "seconds_of", seconds_of)
     steps = [("quick", 0.01), ("peer", 0.2), ("peer", 0.125), ("slow", 3.0)]
     runners = [race.Runner("forward", name, "auto", lambda x=x: x) for name, x in steps]
     monkeypatch.setattr(race, "checked", lambda field: runners)
-    assert race.timings(race.entries(TINY, [contenders.PLAIN_SDPA]), 2)["forward"] == {
-        "quick": (0.01, 0.01, 16),
-        "peer": (0.125, 0.125, 8),
-        "slow": (3.0, 3.0, 2),
-    }
+    medians = race.race(race.entries(TINY, [contenders.PLAIN_SDPA]), 2)["forward"]
+    assert medians == pytest.approx({"quick": 0.01, "peer": 0.125, "slow": 3.0})
+    assert taken == {0.01: 16, 0.2: 2, 0.125: 8, 3.0: 2}
 
 
 def test_the_cpu_kernels_scratch_is_less_than_a_query():
@@ -100,5 +106,6 @@ def test_whole_models():
     # Older transformers builds no ModernBERT with one kind of layer.
     few = {"num_hidden_layers": 2, "vocab_size": 1000, "pad_token_id": 0}
     assert "times the FLOPs" in models.report(models.measure(TINY, 1, **few))
+    assert "4096" in book.report(book.measure(TINY, 1))
     assert "half padding, training" in padding.report(padding.measure(TINY, 1))
     assert "MiB" in exported.report(exported.measure(TINY, 1, **few))

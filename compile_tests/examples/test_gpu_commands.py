@@ -18,7 +18,7 @@ def test_of_a_peers_variants_the_fastest_is_reported(monkeypatch):
     monkeypatch.setattr(gpu, "LEAD", contenders.ours("chunks"))
     monkeypatch.setattr(gpu, "RIVALS", (peer, peer, peer, contenders.CUDNN))
     # Each contender's forward, then its training step.
-    monkeypatch.setattr(gpu, "best_times", lambda *_: [1, 2, 5, 6, 3, 9, 4, 8])
+    monkeypatch.setattr(gpu, "median_times", lambda *_: [1, 2, 5, 6, 3, 9, 4, 8])
     result = gpu.measure_one(TINY, 1)
     assert [times[peer.name]["wall"] for times in result["times"].values()] == [3, 6]
     assert all(x["gpu"] > 0 and x["host"] > 0 for x in result["times"]["training"].values())
