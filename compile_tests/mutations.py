@@ -156,6 +156,41 @@ PARTS = {
         ),
         ("question's rows reused", "lfattn/hf/runtime/positions.py", "period * 3 // 4", "0"),
     ),
+    "slices": (
+        ["compile_tests/models/test_feed_forward.py"],
+        ("hooks ignored", "lfattn/hf/runtime/feed_forward.py", " and is_plain(x)", ""),
+        (
+            "out of order",
+            "lfattn/hf/runtime/feed_forward.py",
+            "places[1:], others",
+            "places[1:], [x.flip(1) for x in others]",
+        ),
+    ),
+    "saving": (
+        ["compile_tests/models/test_saving.py", "-k", "dropped_or_moved or old_weights"],
+        (
+            "layers' patterns not saved",
+            "lfattn/hf/patching/entries.py",
+            "in settings.layers.items()}",
+            "in ()}",
+        ),
+        ("old weights left", "lfattn/hf/storage/staging.py", "stale - set(new)", "set()"),
+    ),
+    "loading": (
+        ["compile_tests/models/test_released.py", "-k", "saved_folder"],
+        (
+            "layers' patterns not loaded",
+            "lfattn/hf/storage/formats.py",
+            "if at < built}",
+            "if at > built}",
+        ),
+        (
+            "format 1's rule lost",
+            "lfattn/hf/storage/formats.py",
+            "fields |= _added_by_format_2(target)",
+            'fields |= _added_by_format_2(target) | {"global_tokens": "none"}',
+        ),
+    ),
     "patcher": (
         ["compile_tests/models/test_patch.py", "-k", "not fullgraph and not compiled"],
         (

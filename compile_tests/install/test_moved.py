@@ -5,12 +5,21 @@ import importlib
 import pytest
 
 import lfattn
-from lfattn.core import moved
+
+# As `git ls-tree -r ad31d17 lfattn` lists them, by the folder that each has moved to.
+RELEASED = {
+    "core": "band call checks dispatch dropout errors layout on_import pattern schema table",
+    "ops": "diagonal flops functional op sharding",
+    "tools": "cli commands.build commands.check commands.convert commands.info plot selftest",
+}
 
 
-@pytest.mark.parametrize("old, new", moved.NEW_NAMES.items())
-def test_both_names_give_one_module(old, new):
-    assert importlib.import_module(old) is importlib.import_module(new)
+@pytest.mark.parametrize(
+    "folder, name", [(folder, name) for folder, names in RELEASED.items() for name in names.split()]
+)
+def test_both_names_give_one_module(folder, name):
+    old, new = (importlib.import_module(f"lfattn.{x}") for x in (name, f"{folder}.{name}"))
+    assert old is new
 
 
 def test_the_usual_ways_to_import():

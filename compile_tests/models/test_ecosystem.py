@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
+from compile_tests.support.tools import backends_used
 from examples.long_document import default_text
 from lfattn.hf.runtime import attention, fast_paths
 from lfattn.tools.cli import main
@@ -150,6 +151,14 @@ def test_real_weights_give_the_stock_outputs_where_the_pattern_is_the_same(name,
     expected = encoder(**inputs)[0][real]
     lfattn.patch(model)
     assert (encoder(**inputs)[0][real] - expected).norm() < 1e-4 * expected.norm()
+    # A window that covers the input, which a bare patch would leave to torch's attention.
+    lfattn.patch(model, window=None if "Modern" in name else 2 * length)
+    with backends_used() as used:
+        found = encoder(**inputs)[0][real]
+    assert used
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    lfattn.patch(model, window=4)
+    assert (encoder(**inputs)[0][real] - expected).norm() > 1e-2 * expected.norm()
 
 
 def test_sentence_transformer_reads_further_and_reloads(tmp_path):
