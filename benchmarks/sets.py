@@ -9,7 +9,7 @@ from examples.question_answering import files
 
 WIKITEXT = ("wiki.valid.raw", "wiki.test.raw")  # for results, and for trials
 WIKIGOLD = ("wikigold.conll", "wikigold.conll.txt")
-COVID_QA = ("covid-qa.json", "COVID-QA.json")
+COVID_QA = ("covid-qa.json", "200423_covidQA.json")  # not COVID-QA.json, a later release
 LITBANK = ("litbank/coref/conll", "litbank")  # a clone, or its CoNLL files alone
 REVIEWS = ("txt_sentoken", "movie_reviews", "reviews.jsonl")  # its authors' name, NLTK's, a table
 
@@ -32,10 +32,10 @@ def find(folder: Path, *names: str) -> Path:
 
 def reviews(path: Path, encoding: str | None = None) -> list[Review]:
     if path.is_dir():  # pos/cv123_4567.txt is favourable, and in fold 1
+        named = [x for kind in ("neg", "pos") for x in path.glob(f"{kind}/cv[0-9]*.txt")]
         found = [
-            Review(read_text(one, encoding), label, int(one.name[2]))
-            for label, name in enumerate(("neg", "pos"))
-            for one in sorted(path.glob(f"{name}/cv[0-9]*.txt"))
+            Review(read_text(one, encoding), int(one.parent.name == "pos"), int(one.name[2]))
+            for one in sorted(named, key=lambda x: x.name)  # the order of the recorded runs
         ]
     else:
         table = read_table(path, encoding, Review._fields)
