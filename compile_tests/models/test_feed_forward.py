@@ -1,6 +1,7 @@
 """On a long input, does the feed-forward run in slices, and only where nobody could tell?"""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -57,6 +58,16 @@ def test_with_unpadding_and_after_a_copy_a_pickle_or_unpatching():
         assert most <= 1024
         assert_close(found, whole)
     assert type(lfattn.unpatch(model).encoder.layer[0]) is type(tiny("bert").encoder.layer[0])
+
+
+def test_a_layer_that_was_wrapped_since_hinders_neither_patch_nor_unpatch():
+    model, inputs = patched(), tokens(LENGTH)
+    expected, (first, second) = model(**inputs)[0], model.encoder.layer
+    first.forward = functools.partial(first.forward)
+    second.__class__ = type("Sharded", (type(second),), {})  # as FSDP2 does
+    assert_close(run(lfattn.patch(model, window=8, max_length="any"), inputs)[0], expected)
+    short = tokens()
+    assert_close(lfattn.unpatch(model)(**short)[0], tiny("bert")(**short)[0])
 
 
 def test_a_long_input_holds_under_seven_copies_of_the_hidden_states():

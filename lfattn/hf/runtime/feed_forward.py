@@ -16,7 +16,7 @@ from lfattn.hf.runtime.subclass import Inputs, Stock
 _METHODS = ("feed_forward_chunk", "ff_chunk")
 # Others may not treat each token alone: dynamic quantisation takes its scale from all of them.
 _KNOWN = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
-SLICED_FROM = 2048  # tokens in a document, past which slices are taken
+_SLICED_FROM = 2048  # tokens in a row of the batch, past which slices are taken
 # Tokens in a slice. A GPU needs many, to outlast the launches.
 _CPU_SLICE, _GPU_SLICE = 1024, 32768
 
@@ -32,7 +32,7 @@ def prepare(encoder: nn.Module) -> None:
 
 def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
     ((name, hidden),) = inputs.items()
-    if torch.is_grad_enabled() or not can_read(hidden) or hidden.shape[1] <= SLICED_FROM:
+    if torch.is_grad_enabled() or not can_read(hidden) or hidden.shape[1] <= _SLICED_FROM:
         return stock.run(inputs)
     tokens = hidden.flatten(0, 1)[None]
     count = -(-tokens.shape[1] // (_CPU_SLICE if hidden.is_cpu else _GPU_SLICE))

@@ -82,6 +82,11 @@ def stock_class(cls: _Class) -> _Class:
     return stock
 
 
+def arounds(module: nn.Module) -> set[Around]:
+    """All that stands around its methods, even if another library has since changed its class."""
+    return {x for _, x in getattr(type(module), "_lfattn_recipe", _Recipe()).methods}
+
+
 def can_extend(module: nn.Module) -> bool:
     """Not if another library has since changed the class, or hidden `forward` for good."""
     if hasattr(type(module), "_lfattn_stock") and not is_extended(module):
