@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import lfattn
+from benchmarks.finetuning import __main__ as finetuning
 from compile_tests.support.tools import ROOT, run_python
 from examples.common import command
 from lfattn.tools import cli
@@ -49,6 +50,9 @@ def test_the_command_parses(line, monkeypatch, tmp_path):
 
         return stop
 
+    def nothing_left_over(*arguments, parse=argparse.ArgumentParser.parse_known_args):
+        assert not parse(*arguments)[1]
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(command, "parse", then_stop(command.parse))
     parser = argparse.ArgumentParser
@@ -61,6 +65,10 @@ def test_the_command_parses(line, monkeypatch, tmp_path):
         case ["lfattn", *arguments]:
             with pytest.raises(Parsed):
                 cli.main(arguments)
+        case ["python", "-m", "benchmarks.finetuning", *arguments]:
+            monkeypatch.setattr(parser, "parse_known_args", then_stop(nothing_left_over))
+            with pytest.raises(Parsed):
+                finetuning.main(arguments)
         case ["python", "-m", module, *arguments] | ["torchrun", _, "-m", module, *arguments]:
             is_package = importlib.util.find_spec(module).submodule_search_locations
             with pytest.raises(Parsed):

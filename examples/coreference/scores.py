@@ -40,9 +40,11 @@ def _clusters(mentions: dict[Span, int]) -> list[set[Span]]:
 def counts(true: dict[Span, int], guessed: dict[Span, int]) -> dict[str, Counts]:
     """One document's, for each metric."""
     key, response = _clusters(true), _clusters(guessed)
+    # scorch's CEAF raises if the sides have no mention in common.
+    meet = any(a & b for a in key for b in response)
     found: dict[str, Counts] = {}
     for name, (metric, weight) in _METRICS.items():
-        recall, precision, _ = map(float, metric(key, response))
+        recall, precision, _ = map(float, metric(key, response) if meet else (0, 0, 0))
         wanted, given = (sum(weight(len(x)) for x in side) for side in (key, response))
         found[name] = recall * wanted, wanted, precision * given, given
     return found

@@ -68,6 +68,11 @@ def test_a_side_with_no_entity_scores_nothing(sides):
     assert set(conll_f1(*sides).values()) == {0.0}
 
 
+def test_a_document_with_every_guess_wrong_still_counts():
+    found = conll_f1([document("ab"), document("ab")], [document("ab"), document("cd")])
+    assert set(found.values()) == {0.5}
+
+
 @pytest.mark.parametrize("limit", [8, 9, 16, 33])
 def test_chunks_give_each_token_once_and_with_context_on_both_sides(limit):
     def encoder(input_ids):
