@@ -70,8 +70,10 @@ def test_every_instruction_set_gets_vector_code(level, triple, instruction):
     assert len(re.findall(instruction, module.inspect_source("asm"))) >= tile.rows * tile.vectors
 
 
-def test_bfloat16_pairs_compile_to_dot_products():
-    target, tile = library.PROCESSORS["avx512"]
+def test_bfloat16_pairs_compile_to_dot_products(monkeypatch):
+    monkeypatch.setattr(library, "host", lambda: "avx512")
+    monkeypatch.setattr(library, "has_bfloat16_dot", lambda: True)
+    target, tile = library.PROCESSORS["avx512"].target, library.register_tile(torch.bfloat16)
     builder = toolchain.import_generator("lfattn.kernels.tvm.cpu.build")
     variant = Variant("forward", "bfloat16", tile, bfloat16_dot=True)
     module = builder.build(variant, dict(target, mtriple="x86_64-linux-gnu"))

@@ -41,7 +41,7 @@ def split_length(call: Call, heads: int, backward: bool, max_splits: int) -> int
     if even <= 2 * wanted and even <= max_splits:
         wanted = -(-wanted // even) * even
     # Whole tiles in each residue, and enough of them to be worth packing their keys.
-    unit = library.PROCESSORS[library.host()].register_tile.tile_m * max(pattern.dilation)
+    unit = library.register_tile(call.qkv.query.dtype).tile_m * max(pattern.dilation)
     return min(max(-(-length // (wanted * unit)), 4) * unit, length)
 
 

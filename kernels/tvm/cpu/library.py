@@ -29,8 +29,9 @@ def _processor(register_tile: RegisterTile, **target: Any) -> Processor:
 
 
 # Each tile has enough accumulators to hide an FMA's latency, and registers left for operands.
+# With only two vectors for each broadcast, Intel's cores can't issue AVX-512's FMAs fast enough.
 PROCESSORS = {
-    "avx512": _processor(RegisterTile(16, 2, 8), mcpu="x86-64-v4"),
+    "avx512": _processor(RegisterTile(16, 3, 8), mcpu="x86-64-v4"),
     "avx2": _processor(RegisterTile(8, 3, 4), mcpu="x86-64-v3"),
     "neon": _processor(RegisterTile(4, 4, 4), mattr=("+neon",)),
     "baseline": _processor(RegisterTile(4, 2, 4)),
@@ -55,16 +56,24 @@ def has_bfloat16_dot() -> bool:
     return bool(features.get("avx512_bf16") and features.get("sse4a"))
 
 
+def _takes_pairs(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and host() == "avx512" and has_bfloat16_dot()
+
+
+def register_tile(dtype: torch.dtype) -> RegisterTile:
+    tile = PROCESSORS[host()].register_tile
+    return tile._replace(vectors=2) if _takes_pairs(dtype) else tile
+
+
 def kernel(name: str, dtype: torch.dtype, content_dtype: torch.dtype | None = None) -> Kernel:
     key = (name, dtype, content_dtype, host())
 
     def load() -> None:
         if key not in _loaded:  # another thread may have come first
-            tile = PROCESSORS[host()].register_tile
             content = None if content_dtype is None else _name(content_dtype)
-            dot = name in ("forward", "backward") and dtype == torch.bfloat16
-            dot = dot and host() == "avx512" and has_bfloat16_dot()
-            _loaded[key] = _load(Variant(name, _name(dtype), tile, content, dot), host())
+            dot = name in ("forward", "backward") and _takes_pairs(dtype)
+            variant = Variant(name, _name(dtype), register_tile(dtype), content, dot)
+            _loaded[key] = _load(variant, host())
 
     if key not in _loaded:
         shielded(load)

@@ -43,6 +43,9 @@ class KeyTile(NamedTuple):
     count: Expr
     is_global: Expr
     owned: Expr  # whether the keys are global or lie in the task's split
+    kv_head: Expr
+    upcoming: Variable  # the next tile's first position that has not been prefetched
+    upcoming_end: Expr
 
 
 class Tile(NamedTuple):
@@ -125,6 +128,7 @@ class Schedule:
         arguments = self.arguments
         # Global rows and the halo's meet only the keys of this split.
         all_keys = let(ir.all_of(panel.owned, ir.negate(panel.is_global)))
+        kv_head = let(ir.div(task.head, ir.div(arguments.heads, arguments.kv_heads)))
         with loop(1 + i64(ir.all_of(all_keys, arguments.has_globals))) as source:
             is_global = let(source == 1)
             low, high = self._set_ranges(task, panel, ir.any_of(is_global, panel.is_global))
@@ -142,10 +146,13 @@ class Schedule:
                     slots, owned = self._next_run(
                         task, first, end.value, dilation, is_global, TILE_N
                     )
-                    count = self._gather_keys(task, panel, first, slots, dilation, is_global)
-                    with when(count > 0):
-                        yield KeyTile(first, count, is_global, owned)
+                    count = self._list_keys(task, panel, first, slots, dilation, is_global)
                     cursor.value = first + slots * dilation
+                    after = T.min(cursor.value + TILE_N * dilation, end.value)
+                    upcoming = Variable(cursor.value), let(T.Select(is_global, i64(0), after))
+                    with when(count > 0):
+                        self._pack_keys(task, kv_head, count)
+                        yield KeyTile(first, count, is_global, owned, kv_head, *upcoming)
 
     @contextlib.contextmanager
     def tiles(self, panel: Panel, keys: KeyTile) -> Iterator[Tile]:
@@ -161,6 +168,13 @@ class Schedule:
                         start = let(start - ir.mod(start, 2))
                     vectors = T.Select(panel.count - row > simd.lanes, i64(simd.vectors), i64(1))
                     yield Tile(row, let(vectors), start, stop, *unmasked)
+
+    def prefetch_next_key(self, task: Task, panel: Panel, keys: KeyTile) -> None:
+        """One key and value at a time are few enough lines to arrive behind the arithmetic."""
+        with when(keys.upcoming.value < keys.upcoming_end):
+            for tensor in (self.arguments.inputs.key, self.arguments.inputs.value):
+                prefetch_row(tensor, (task.batch, keys.kv_head, keys.upcoming.value))
+            keys.upcoming.value += panel.dilation
 
     def prefetch_rows(self, tensor: ir.Buffer, task: Task, row: Expr) -> None:
         with loop(row, row + self.tile_m) as r:
@@ -248,21 +262,22 @@ class Schedule:
             panel_high.value = T.max(panel_high.value, bounds[1].value)
         return let(i64(panel_low.value)), let(i64(panel_high.value))
 
-    def _gather_keys(
+    def _list_keys(
         self, task: Task, panel: Panel, first: Expr, slots: Expr, dilation: Expr, is_global: Expr
     ) -> Expr:
-        arguments, inputs = self.arguments, self.arguments.inputs
         found = Variable(i64(0))
         with loop(slots) as slot:
             position = self._position(task, let(first + slot * dilation), is_global)
-            kind = let(arguments.token_kind(task.batch, position))
+            kind = let(self.arguments.token_kind(task.batch, position))
             any_real = ir.all_of(panel.is_global, kind != PADDING)
             with when(ir.any_of(is_global, kind == ORDINARY, any_real)):
                 self.key_position[found.value] = i32(position)
                 self.key_slot[found.value] = i32(slot)
                 found.value += 1
-        count = let(found.value)
-        kv_head = let(ir.div(task.head, ir.div(arguments.heads, arguments.kv_heads)))
+        return let(found.value)
+
+    def _pack_keys(self, task: Task, kv_head: Expr, count: Expr) -> None:
+        inputs = self.arguments.inputs
         for tensor, rows, stride, dim in (
             (inputs.key, self.k, self.k_stride, self.padded_head_dim),
             (inputs.value, self.v, self.v_stride, self.padded_head_dim_v),
@@ -274,4 +289,3 @@ class Schedule:
                 self.packer.read(rows.at(j * stride), dim, tensor, index)
             # Stale bits here could be denormal, which some CPUs multiply very slowly.
             self.packer.simd.fill(rows.at(count * stride), NARROW_ROWS * stride, 0.0)
-        return count

@@ -3,8 +3,6 @@
 A tile is stored as (keys, tile_m). With queries in the lanes, softmax needs no horizontal sum.
 """
 
-import functools
-
 from lfattn.kernels.tvm.cpu.arguments import Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentBias
 from lfattn.kernels.tvm.cpu.dropout import Dropout
@@ -39,10 +37,14 @@ class Scorer:
     ) -> None:
         """Fill `scores`, and under a softcap `softcap_slope` with its derivative."""
         schedule, head_dim = self.schedule, self.schedule.arguments.head_dim
-        prefetch = None
+
+        def prefetch(j: Expr) -> None:
+            schedule.prefetch_next_key(task, panel, keys)
+            if self.content:
+                self.content.prefetch(task, tile, j)
+
         if self.content:
             self.content.find_columns(panel, keys, tile)
-            prefetch = functools.partial(self.content.prefetch, task, tile)
         stride, scale = schedule.k_stride, self.products.score_scale
         self.products.gemm_qk(self.scores, tile, schedule.k, stride, head_dim, q_t, scale, prefetch)
         with when(self.has_softcap):
