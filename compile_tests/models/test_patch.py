@@ -36,6 +36,19 @@ def under_mask(stock, inputs, reach, is_global):
     return hidden(stock, real, **inputs | {"attention_mask": pair_mask(real, reach, is_global)})
 
 
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_a_short_query_gives_stocks_results_and_needs_no_kernel(model_type):
+    stock, inputs = tiny(model_type), tokens(12)
+    model, upstream = lfattn.patch(copy.deepcopy(stock), max_length=64), torch.randn(2, 12, 32)
+    with backends_used() as used:
+        found, expected = (x(**inputs).last_hidden_state for x in (model, stock))
+    assert not used
+    assert_close(found, expected, **CLOSE)
+    found.backward(upstream)
+    expected.backward(upstream)
+    assert_close(*([p.grad for p in m.parameters()] for m in (model, stock)), **CLOSE)
+
+
 @every_type
 def test_equals_stock_under_the_same_mask(model_type):
     stock, inputs = tiny(model_type), tokens()

@@ -63,20 +63,11 @@ def attend(
     special = None if pattern is None else lfattn_global_qkv
     if pattern is None or not layer.has_globals:
         masks = masks._replace(global_attention_mask=None)
-    plain = all(x is None for x in (masks.segment_ids, softcap, position_bias, s_aux))
     has_choice = call.across_ranks is None and not call.wants_weights
-    if (
-        has_choice
-        and pattern is None
-        and plain
-        and not family.causal
-        and fast_paths.prefers_sdpa(query)
-    ):
-        seen = None if masks.attention_mask is None else masks.attention_mask[:, None, None]
-        grouped = query.shape[1] != key.shape[1]
-        out = nn.functional.scaled_dot_product_attention(
-            query, key, value, seen, dropout, scale=scaling, enable_gqa=grouped
-        )
+    plain = all(x is None for x in (pattern, masks.segment_ids, softcap, s_aux))
+    if has_choice and plain and fast_paths.prefers_sdpa(query, position_bias, family):
+        table = position_bias if isinstance(position_bias, Tensor) else None
+        out = fast_paths.sdpa(QKV(query, key, value), masks.attention_mask, table, dropout, scaling)
         return out.transpose(1, 2), None
 
     reach, apart = 0, None

@@ -1,11 +1,15 @@
 """Where a layer's attention can be computed in two ways, which is faster. Both give the same."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from lfattn.backends import selection
+from lfattn.backends.common.bias import lookup
 from lfattn.core import torch_private
-from lfattn.core.call import Call
+from lfattn.core.call import QKV, Call
+from lfattn.hf.runtime.family import Family
 from lfattn.hf.runtime.input_checks import can_read, is_exporting, is_known
 from lfattn.kernels.tvm import toolchain
 from lfattn.ops import global_rows
@@ -15,18 +19,39 @@ from lfattn.ops.global_rows import Linears
 # Here the CPU kernel is well ahead of SDPA: see "Full attention" in docs/benchmarks.md. Below, its
 # lead depends on the CPU, and a short input should not wait for a kernel to be built.
 _FUSED_FROM = 1024
+# Below this, spreading a bias table over every pair of tokens costs less than a launch.
+_TABLE_FUSED_FROM = 32
 
 
-def prefers_sdpa(query: Tensor) -> bool:
+def prefers_sdpa(query: Tensor, bias: object, family: Family) -> bool:
     """For full attention. On a GPU, no timing has shown our kernel to be faster."""
-    if hasattr(query, "device_mesh"):
+    if hasattr(query, "device_mesh") or family.causal:
         return False
+    if bias is not None:
+        is_table = isinstance(bias, Tensor) and family.vouches and query.is_cpu
+        pads_plainly = not (family.averages_padding or family.banded)
+        return is_table and pads_plainly and is_known(query.shape[2] < _TABLE_FUSED_FROM)
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
     if torch.onnx.is_in_onnx_export():  # where SDPA would hold N x N scores
         return False
     return not (query.is_cpu and _has_faster_kernel(query.dtype))
+
+
+def sdpa(
+    qkv: QKV, real: Tensor | None, table: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    query, key, _ = qkv
+    mask = None if real is None else real[:, None, None]
+    if table is not None:
+        at = torch.arange(query.shape[2], device=query.device)
+        bias = lookup(table.to(query.dtype), at - at[:, None])[None]
+        mask = bias if mask is None else bias.where(mask, -math.inf)
+    grouped = query.shape[1] != key.shape[1]
+    return torch.nn.functional.scaled_dot_product_attention(
+        *qkv, mask, dropout, scale=scale, enable_gqa=grouped
+    )
 
 
 # A constant, so that the backend is still no cause for a recompile.
