@@ -11,6 +11,7 @@ from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.plain_modules import is_plain
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
+from lfattn.kernels.tvm.cpu.pages import prefer_huge
 
 # The methods that transformers' `chunk_size_feed_forward` may call on any slice of the tokens.
 _METHODS = ("feed_forward_chunk", "ff_chunk")
@@ -42,7 +43,7 @@ def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
     found: Tensor = stock.run({name: first})
     # Not `cat`, which would hold the result twice.
     out = found.new_empty(*tokens.shape[:2], found.shape[2])
-    places = out.tensor_split(count, 1)
+    places = (prefer_huge(out) if out.is_cpu else out).tensor_split(count, 1)
     places[0].copy_(found)
     for place, some in zip(places[1:], others, strict=True):
         place.copy_(stock.run({name: some}))
