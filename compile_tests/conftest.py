@@ -11,9 +11,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-# Each run gets fresh caches, so that what it compiles is really compiled.
+# Each run gets fresh caches, so that what it compiles is really compiled. Its workers share them.
 _scratch = tempfile.mkdtemp(prefix="lfattn-tests-")
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{_scratch}/inductor"
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{_scratch}/inductor"
 os.environ.setdefault("LFATTN_CACHE_DIR", f"{_scratch}/kernels")
 os.environ.pop("LFATTN_BACKEND", None)
 
@@ -25,6 +26,17 @@ settings.register_profile("quick", max_examples=150, derandomize=True, **_common
 settings.register_profile("long", max_examples=5000, print_blob=True, **_common)
 settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    firsts = {}
+    for item in items:
+        if mark := item.get_closest_marker("sweep_after_first"):
+            case = item.callspec.params
+            first = firsts.setdefault(item.function, case)
+            if any(case[name] is not first[name] for name in mark.args or case):
+                item.add_marker("sweep")
 
 
 @pytest.fixture(autouse=True)

@@ -111,6 +111,7 @@ def test_a_wrong_banded_product(tried):
     torch.testing.assert_close(band[..., 2], (a * b).sum(3))
 
 
+@pytest.mark.sweep
 def test_a_second_process_tries_nothing(tried, tmp_path):
     code = """
         import torch, warnings

@@ -19,6 +19,7 @@ def test_reports_each_backend(capsys):
     assert "needs a GPU" in printed
 
 
+@pytest.mark.sweep
 def test_catches_a_wrong_backend(monkeypatch, capsys):
     right = chunks.forward
     monkeypatch.setattr(chunks, "forward", lambda call: right(call._replace(scale=0.1)))

@@ -104,6 +104,7 @@ def test_damage_is_named(sentence, name, text, tmp_path):
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.sweep
 def test_the_onnx_file_gives_the_sentence_vector(sentence, tmp_path):
     out, texts = convert(sentence, tmp_path / "b", "--onnx"), [words(150), words(9), words(70)]
     session = onnxruntime.InferenceSession(out / "model.onnx")

@@ -34,6 +34,7 @@ def test_with_everything(capsys):
     assert "torch.compile on the CPU: uses" in printed
 
 
+@pytest.mark.sweep
 def test_without_tvm_triton_or_a_c_compiler():
     printed = run_python(WITHOUT_ANY_COMPILER, PATH="", CC="no-cc", CXX="no-c++")
     assert re.findall(r"\| (\w+) +\| ready", printed) == ["chunks", "loop", "dense"]

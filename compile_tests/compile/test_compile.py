@@ -48,6 +48,7 @@ def test_one_inductor_graph_serves_every_length_and_global_count():
     assert [name for name in targets if "lfattn" in name] == ["lfattn.sliding_window.default"]
 
 
+@pytest.mark.sweep
 def test_a_compiled_graph_follows_the_variable(monkeypatch):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(Attention(), fullgraph=True, backend=counter)
@@ -63,6 +64,7 @@ def test_a_compiled_graph_follows_the_variable(monkeypatch):
         compiled(*batch(30, 2))
 
 
+@pytest.mark.sweep
 def test_two_compiled_calls_draw_different_dropout():
     @torch.compile(fullgraph=True)
     def twice(*inputs):

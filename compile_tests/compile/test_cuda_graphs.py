@@ -41,6 +41,7 @@ def left_out(size=8, **options):
     return verdicts
 
 
+@pytest.mark.sweep
 def test_without_triton_only_calls_that_read_the_device_are_left_out():
     bias = torch.randn(2, 5, requires_grad=True)
     sides = (torch.randn(2, 2, 20, 3, requires_grad=True) for _ in range(2))
@@ -49,6 +50,7 @@ def test_without_triton_only_calls_that_read_the_device_are_left_out():
     assert left_out(attention_mask=torch.ones_like(FIRST)) == [False, False]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "backend, size, expected", [("triton", 8, False), ("chunks", 8, True), ("auto", 300, True)]
 )

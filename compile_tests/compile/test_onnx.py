@@ -114,6 +114,7 @@ def nodes_of(graph):
             yield from nodes_of(attribute.g)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_right_at_any_batch_length_and_number_of_global_tokens(case):
     model = export(case)
@@ -129,6 +130,7 @@ def test_right_at_any_batch_length_and_number_of_global_tokens(case):
         assert_right(runs, Sample(other))
 
 
+@pytest.mark.sweep
 def test_any_example_may_lack_global_or_ordinary_tokens_or_both():
     """The shapes stay the same, so an output left from the call before would fit."""
     case = dataclasses.replace(CASES["causal blocks"], dtype=torch.float32, ragged=False)
@@ -143,6 +145,7 @@ def test_any_example_may_lack_global_or_ordinary_tokens_or_both():
         assert_right(runs, sample)
 
 
+@pytest.mark.sweep
 def test_a_length_whose_square_would_not_fit_in_memory():
     case = Case(20, (8, 8), batch=2, key_heads=1, size=4, value_size=4, global_share=0.1)
     long = dataclasses.replace(case, batch=1, length=500_000, global_share=1e-5)
@@ -167,6 +170,7 @@ def test_a_bias_may_hide_every_key_and_nan_shows():
         assert not found["out"][1].isnan().any(), runtime
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bucket", [-1, 6])
 def test_a_bucket_out_of_range_is_an_error(bucket):
     case = Case(20, (2, 2), bias_reach=1, content_columns=6)
@@ -175,6 +179,7 @@ def test_a_bucket_out_of_range_is_an_error(bucket):
         runner(export(case))(given)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options", [{"optimize": False}, {"opset_version": 18}, {"dynamic_shapes": None}], ids=str
 )
@@ -223,6 +228,7 @@ def test_diagonal_mm_says_what_to_use(tmp_path, dynamo):
         torch.onnx.export(model, (qkv()[0],), tmp_path / "model.onnx", dynamo=dynamo)
 
 
+@pytest.mark.sweep
 def test_the_exporter_is_found_though_it_is_imported_later():
     code = """
         import sys, torch, lfattn

@@ -3,6 +3,7 @@
 import shutil
 import threading
 
+import pytest
 import torch
 
 import lfattn
@@ -23,6 +24,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.sweep
 def test_a_changed_backward_is_noticed(tmp_path):
     def hits_and_gradient():
         # The second spares each process Inductor's trial builds. No kernel is built here.

@@ -20,6 +20,7 @@ def route(monkeypatch, function):
     monkeypatch.setitem(AttentionInterface._global_mapping, "lfattn", function)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_call_that_never_reaches_our_attention(monkeypatch, is_compiled):
     def stock(module, query, key, value, mask, **options):
@@ -77,6 +78,7 @@ def test_a_replay_that_would_miss_its_scope(monkeypatch):
         model(**tokens())
 
 
+@pytest.mark.sweep
 def test_methods_that_another_library_wrapped_first(tmp_path):
     code = """
         import sys, peft, torch, transformers

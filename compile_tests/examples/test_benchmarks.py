@@ -101,6 +101,7 @@ def test_the_cpu_kernels_scratch_is_less_than_a_query():
     assert 4 * query < peaks["training"]["lfattn tvm"] < 5 * query
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 def test_whole_models():
     # Older transformers builds no ModernBERT with one kind of layer.

@@ -32,6 +32,7 @@ def test_a_gpu_time_that_was_not_seen_is_left_blank():
     assert (times["gpu"], row[3], row[6]) == (None, "", "")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", gpu_models.MODELS)
 def test_whole_models_run_patched_and_stock(monkeypatch, name):
     monkeypatch.setattr(gpu, "LEAD", contenders.ours("loop"))

@@ -13,6 +13,7 @@ def demo(monkeypatch, *arguments):
     long_document.main()
 
 
+@pytest.mark.sweep
 def test_roberta_reads_twice_its_trained_length(monkeypatch, capsys):
     demo(monkeypatch, "--length", 1024)
     printed = capsys.readouterr().out

@@ -34,11 +34,13 @@ def run(tmp_path):
     return scores
 
 
+@pytest.mark.sweep
 def test_a_reader_with_its_trained_length_equals_chunks(run):
     found = run("qa", "700x2", group="cut off")
     assert (found[TRUNCATED], found[CHUNKS], found[RECOMMENDED]) == (0, 1, 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", ["reranking", "ner", "retrieval", "masked-lm"])
 def test_on_inputs_that_fit_a_bare_patch_scores_as_stock(run, task):
     found = run(task, "220x2")
@@ -75,6 +77,7 @@ def from_folder(tmp_path, task, items):
     return json.loads((out / f"{task}.json").read_text())["results"]["methods"]
 
 
+@pytest.mark.sweep
 def test_wikigolds_layout(tmp_path):
     lines = [f"{word} O" for word in (FILLER * 45 + "It was built by").split()]
     content = "\n".join([*lines, "Paul I-PER", "Green I-PER", ". O", "", "-DOCSTART- O", ""])
@@ -84,6 +87,7 @@ def test_wikigolds_layout(tmp_path):
         labelled(tmp_path, "wikigold", FILLER, "600x1")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task, count", [("covid-qa", 40), ("covid-reranking", 150)])
 def test_covid_qas_layout(tmp_path, task, count):
     paper = FILLER * count + "The Carrow mill was built by Paul Green ."
@@ -109,6 +113,7 @@ def test_a_paper_is_found_by_what_truncation_cuts_off(tmp_path):
     assert (found[TRUNCATED]["all"], found[TRUNCATED]["gap to"]) == (0.5, 0)
 
 
+@pytest.mark.sweep
 def test_reviews_as_they_are_published(tmp_path):
     with pytest.raises(ValueError, match=r"has no txt_sentoken or .* docs/results\.md says where"):
         from_folder(tmp_path, "reviews", "1200x2")

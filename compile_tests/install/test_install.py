@@ -101,6 +101,7 @@ def test_install(route, repository, tmp_path):
         assert printed == f"lfattn {found.version}\n"
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("route", [checkout, checkout_without_links])
 def test_editable_install(route, repository, tmp_path):
     source, target = route(repository, tmp_path), tmp_path / "site"
@@ -115,6 +116,7 @@ print(importlib.util.find_spec("backends"), importlib.util.find_spec("examples")
     assert python("-c", code, cwd=tmp_path, path=[target]) == "None None\n"
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("route", [checkout, checkout_without_links])
 def test_a_checkout_runs_with_nothing_installed(route, repository, tmp_path):
     """As `make gpu-check` needs, and the recipes, where the checkout hides an installed lfattn."""

@@ -55,6 +55,7 @@ def test_fits_in_shared_memory(arch, features, dtype, size):
         assert report.shared <= compiler.SHARED_MEMORY[arch]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
 def test_on_amd_every_wave_waits_for_its_stores_before_a_split_counts_as_done(arch):
     is_global = torch.ones(2, 20, dtype=torch.bool)
@@ -206,6 +207,7 @@ def test_the_interpreters_bounds_check_can_fail():
         overrun[(1,)](torch.zeros(2, 4)[:, :3])
 
 
+@pytest.mark.sweep
 def test_plain_interpreter_is_right_or_refuses():
     code = """
         import torch, lfattn

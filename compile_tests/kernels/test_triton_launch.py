@@ -164,6 +164,7 @@ CHANGES = st.one_of(
 NOT_EMPTY = cases(small=True, content=True).filter(lambda case: case.length > 0)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("arch", [90, "gfx942"])
 def test_the_short_way_launches_what_tritons_launcher_would(arch):
     @settings(max_examples=settings().max_examples // 3)

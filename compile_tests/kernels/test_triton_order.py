@@ -36,6 +36,7 @@ def run(sample, order):
         return sample.run("triton")
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_any_order_gives_the_same_bits(case):
     sample = Sample(case)

@@ -53,6 +53,7 @@ def test_a_register_tile_that_would_be_wrong_is_refused(tile, dot, need):
         builder.build(variant, dict(library.PROCESSORS["avx512"].target))
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "level, triple, instruction",
     [
@@ -110,6 +111,7 @@ def test_a_row_whose_every_score_is_the_least_float():
     torch.testing.assert_close(out, value)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("count", [1, 3, 8])
 @pytest.mark.parametrize("content_columns", [None, 7])
 def test_any_thread_count(count, content_columns):
@@ -137,6 +139,7 @@ def test_content_gradients_repeat_bit_for_bit_on_many_threads():
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_a_content_bias_keeps_its_own_dtype_and_strides(dtype):
     def results(backend):

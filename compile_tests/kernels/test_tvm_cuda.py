@@ -19,6 +19,7 @@ from lfattn.tools.selftest import Case
 BARRIER = "__syncthreads();"
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("arch", [80, 90])
 def test_compiles_with_what_pip_installs(arch, monkeypatch):
     wheels = [folder for folder in driver._header_folders() if "nvidia" in folder.parts]
@@ -31,6 +32,7 @@ def test_compiles_with_what_pip_installs(arch, monkeypatch):
         assert ("HMMA" in sass) == (variant.dtype != "float32")
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("mode", ["scores", "context"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_every_barrier_is_needed(mode, dtype):
@@ -99,6 +101,7 @@ def test_a_launch_uses_the_tensors_device_and_stream_and_restores_the_context(mo
     assert fake.contexts == ["the caller's"]
 
 
+@pytest.mark.sweep
 def test_a_prebuilt_folder_serves_without_tvm(tmp_path):
     code = """
         import sys

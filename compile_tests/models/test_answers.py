@@ -42,6 +42,7 @@ def by_ends(inputs):
     return {"global_attention_mask": ends(torch.ones_like(inputs["input_ids"]))}
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "options", [{}, {"global_tokens": "question", "window": 8}, {"trained_length": 40}]
 )
@@ -104,6 +105,7 @@ def test_any_named_option_gives_the_plain_pattern(named):
     assert not torch.allclose(model(**inputs)[0], bare(**inputs)[0], atol=0.01)
 
 
+@pytest.mark.sweep_after_first
 @torch.no_grad()
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "bart", "t5"])
 def test_one_graph_and_one_program_serve_short_and_long(model_type):

@@ -88,6 +88,7 @@ def test_only_squares_have_a_limit():
         lfattn.patch(model, window=8, block=4)(**tokens(), output_attentions=True)
 
 
+@pytest.mark.sweep
 def test_the_example_finds_the_fact(tmp_path):
     assert "designed" in attention_map.draw(tmp_path / "map.png")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

@@ -50,6 +50,7 @@ def test_outputs_and_gradients_are_stocks_under_that_bias(model_type):
     assert sweep.distance(found, expected) < 1e-4
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 @pytest.mark.parametrize("unpad", [False, True])
 def test_each_document_goes_by_its_own_length(unpad):

@@ -132,6 +132,7 @@ def test_other_dtypes_and_export_with_a_dynamic_length():
     assert_close(model.to(torch.float64)(**longer).logits.float(), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 @pytest.mark.parametrize(
     "name, length",
@@ -161,6 +162,7 @@ def test_real_weights_give_the_stock_outputs_where_the_pattern_is_the_same(name,
     assert (encoder(**inputs)[0][real] - expected).norm() > 1e-2 * expected.norm()
 
 
+@pytest.mark.sweep
 def test_sentence_transformer_reads_further_and_reloads(tmp_path):
     model, text = SentenceTransformer(MPNET, device="cpu"), default_text()[:2500]
     texts = [text, text + " Bananas are yellow, and grow in the tropics." * 5]
@@ -174,6 +176,7 @@ def test_sentence_transformer_reads_further_and_reloads(tmp_path):
     assert_close(again.encode(texts, convert_to_tensor=True), found)
 
 
+@pytest.mark.sweep
 def test_convert_then_a_pipeline_past_512_tokens(tmp_path):
     command = [
         "convert",

@@ -17,6 +17,7 @@ from compile_tests.support.models import tiny, tokens
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "model_type, task",
     [

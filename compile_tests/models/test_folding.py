@@ -98,6 +98,7 @@ def test_nan_at_padding_reaches_nothing():
     assert_close(found[real], expected[real])
 
 
+@pytest.mark.sweep
 def test_one_graph_serves_any_number_of_global_tokens(folds):
     model = encoder_with_projections("longformer").train()
     counter = CompileCounterWithBackend("aot_eager")
@@ -110,6 +111,7 @@ def test_one_graph_serves_any_number_of_global_tokens(folds):
     assert counter.frame_count == 1
 
 
+@pytest.mark.sweep
 def test_inductor_and_autocast():
     model, inputs = encoder_with_projections("bert").float(), with_globals(2, 1)
     del model.encoder.layer[1]
@@ -142,6 +144,7 @@ def test_a_trace_holds_neither_the_count_nor_the_padding():
     assert_close(trace(*inputs.values())[0][real], model(**inputs)[0][real], atol=1e-4, rtol=0)
 
 
+@pytest.mark.sweep
 def test_dynamic_shapes_in_training_with_offloaded_activations():
     model, inputs = encoder_with_projections("longformer").train(), with_globals(2, 1)
     del model.encoder.layer[1]

@@ -138,6 +138,7 @@ def versions(kind):
     return old, new
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "kind, shards", [("model", "50GB"), ("model", "40KB"), ("adapter", "50GB")]
 )

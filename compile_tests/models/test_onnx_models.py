@@ -90,6 +90,7 @@ def test_fixed_shapes_survive_the_optimizer(tmp_path):
         assert_close(found[real], model(**inputs)[0][real], atol=3e-4, rtol=0)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_convert(tmp_path, capsys):
     source = saved(tiny("bert", AutoModelForQuestionAnswering).bfloat16(), tmp_path / "source")
@@ -106,6 +107,7 @@ def test_convert(tmp_path, capsys):
         assert_close(found[real], logits[real], atol=3e-4, rtol=0)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_a_longformer_head_keeps_its_choice_of_global_tokens(tmp_path):
     model = tiny("longformer", AutoModelForSequenceClassification, num_hidden_layers=1)

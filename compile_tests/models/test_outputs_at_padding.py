@@ -37,6 +37,7 @@ def test_every_type_equals_stock_at_every_position(model_type):
     assert sweep.distance(found, expected) < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:With padding on the left")
 @pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "modernbert"])
 @torch.no_grad()
@@ -66,6 +67,7 @@ def test_padding_stays_hidden_in_half_precision(dtype):
     assert model(**inputs)[0].isfinite().all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     "options, length, is_served",

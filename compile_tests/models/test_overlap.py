@@ -204,6 +204,7 @@ def test_longformers_banded_weights():
     assert_close(ours.global_attentions[1], rows, **CLOSE)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 @pytest.mark.parametrize(
     "model_type, backend, options",

@@ -170,6 +170,7 @@ def test_a_stock_model_is_built_and_saved_as_ever(stock, tmp_path):
         lfattn.from_pretrained(stock, model_class=CrossEncoder)
 
 
+@pytest.mark.sweep
 def test_lora_added_before_the_patch_loads_with_only_lfattn_imported(stock, tmp_path):
     model = peft.get_peft_model(Classifier.from_pretrained(stock), peft.LoraConfig(**LORA))
     lfattn.patch(model, **OPTIONS).eval().save_pretrained("lora")

@@ -117,6 +117,7 @@ def test_threads_train_one_checkpointed_model():
         assert_close(list(pool.map(gradient, calls)), expected)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("part", ["", "bert", "bert.encoder"])
 def test_a_compiled_part_with_checkpointing(part):
     model = lfattn.patch(tiny("bert", AutoModelForTokenClassification), window=4, max_length=1)
@@ -150,6 +151,7 @@ class Rewritten(BertModel):
         return (hidden * real[..., None]).sum(1)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("kind", [MeanPooled, Prefixed, Rewritten])
 def test_a_subclass_with_its_own_forward(kind, tmp_path):
     stock, inputs = kind(tiny("bert").config).eval(), tuple(tokens().values())
@@ -285,6 +287,7 @@ def test_length_limits_are_never_lowered_and_come_back(tmp_path):
         assert tokenizer.model_max_length == found
 
 
+@pytest.mark.sweep
 def test_growing_a_table_takes_memory_near_its_size():
     code = """
         import resource, lfattn

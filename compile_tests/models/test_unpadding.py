@@ -62,6 +62,7 @@ def test_half_the_tokens_cost_half():
     assert flops[0] < 0.52 * flops[1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["modernbert", "deberta-v2", "longformer"])
 def test_one_graph_serves_any_padding(model_type):
     unpadded, padded = pair(model_type, max_length=100)
@@ -74,6 +75,7 @@ def test_one_graph_serves_any_padding(model_type):
     assert counter.frame_count == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend, fullgraph", [("inductor", True), ("aot_eager", False)])
 def test_other_ways_to_compile(backend, fullgraph):
     unpadded, padded = pair(window=4)

@@ -18,6 +18,7 @@ from lfattn.hf.patching import tokenizers
 from lfattn.hf.runtime import subclass
 
 
+@pytest.mark.sweep
 def test_the_guard_survives_stock_round_trips_of_the_config(tmp_path):
     models = {name: lfattn.patch(tiny(name), window=4) for name in ("bert", "distilbert")}
     for name, model in models.items():

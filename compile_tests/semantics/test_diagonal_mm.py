@@ -55,6 +55,7 @@ def check(case, mode):
         torch.testing.assert_close(x.double(), truth, rtol=0, atol=TOLERANCE[case.dtype] * largest)
 
 
+@pytest.mark.sweep_after_first("mode")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", BANDED)
 def test_matches_dense(name, mode):

@@ -29,7 +29,11 @@ EVERYTHING = Case(
     dropout_p=0.2,
     through_lse=True,
 )
-SHARDS = [(name, shard) for name, subject in SUBJECTS.items() for shard in range(subject.shards)]
+SHARDS = [
+    pytest.param(name, shard, marks=[pytest.mark.sweep] * subject.small)
+    for name, subject in SUBJECTS.items()
+    for shard in range(subject.shards)
+]
 
 
 def run(subject, case, backward=None):
@@ -55,6 +59,7 @@ def test_matches_dense(name, shard):
     (seed(shard)(check) if settings().derandomize else check)()
 
 
+@pytest.mark.sweep_after_first("change")
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if name != "dense"])
 @pytest.mark.parametrize(
     "change",
@@ -111,6 +116,7 @@ def test_a_shard_drops_the_weights_that_the_whole_call_drops(subject):
     torch.testing.assert_close(cut, [x[:, :, 3:] for x in padded])
 
 
+@pytest.mark.sweep
 @every_subject
 def test_results_repeat_bit_for_bit(subject):
     case = dataclasses.replace(EVERYTHING, length=50 if subject.small else 1500)

@@ -25,6 +25,7 @@ def first_call(folder, before="", **environment):
     return run_python(f"    {before}{FIRST_CALL}", LFATTN_CACHE_DIR=folder, **environment)
 
 
+@pytest.mark.sweep
 def test_built_without_a_c_compiler_then_cached_then_mended(tmp_path):
     def twice():
         return [first_call(tmp_path, PATH="", CC="", CXX="") for _ in range(2)]
@@ -36,6 +37,7 @@ def test_built_without_a_c_compiler_then_cached_then_mended(tmp_path):
     assert twice() == ["built", "loaded"]
 
 
+@pytest.mark.sweep
 def test_processes_that_start_cold_together(tmp_path):
     processes = [start_python(FIRST_CALL, LFATTN_CACHE_DIR=tmp_path / "new") for _ in range(3)]
     assert {output_of(process) for process in processes} in ({"built"}, {"built", "loaded"})
@@ -43,6 +45,7 @@ def test_processes_that_start_cold_together(tmp_path):
     assert all(path.suffix == ".o" for path in (tmp_path / "new").iterdir())
 
 
+@pytest.mark.sweep
 def test_a_process_killed_while_it_writes(tmp_path):
     die = """
     import os, pathlib
@@ -63,6 +66,7 @@ def test_a_full_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.sweep
 def test_a_read_only_folder_is_read_and_not_written(tmp_path):
     # root may write anywhere, so the refusal is made here.
     refuse = """import os
@@ -75,6 +79,7 @@ def test_a_read_only_folder_is_read_and_not_written(tmp_path):
     assert first_call(tmp_path / "cache", refuse) == "loaded"
 
 
+@pytest.mark.sweep
 def test_a_folder_shared_by_different_cpus(tmp_path):
     plain = """from lfattn.kernels.tvm.cpu import library
     library.PROCESSORS["older"], library.host = library.PROCESSORS["baseline"], lambda: 'older'"""

@@ -107,6 +107,7 @@ def test_a_ctrl_c_that_is_pending_as_the_threads_start_is_not_lost(monkeypatch):
         threads.run(4, 2, 1, lambda *_: None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("module", ["tvm_ffi.core", "tvm.target"])
 def test_the_first_call_survives_a_ctrl_c_in_an_import(module, tmp_path):
     code = """
@@ -132,6 +133,7 @@ def test_the_first_call_survives_a_ctrl_c_in_an_import(module, tmp_path):
     assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path) == "['tvm'] [0.0, 4.0, 4.0]"
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("module", ["tvm_ffi.core", "tvm.target"])
 def test_a_child_forked_during_the_first_call_makes_its_own(module, tmp_path):
     code = """
@@ -155,6 +157,7 @@ def test_a_child_forked_during_the_first_call_makes_its_own(module, tmp_path):
     assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path, LFATTN_BACKEND="tvm") == "4"
 
 
+@pytest.mark.sweep
 def test_ten_thousand_calls_keep_memory_flat_and_build_nothing():
     code = """
         import gc, psutil, random, torch, lfattn

@@ -26,6 +26,7 @@ def losses(backend, autocast):
     return torch.tensor(curve)
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("autocast, tolerance", [(False, 1e-4), (True, 0.03)])
 def test_the_loss_curves_agree(autocast, tolerance):
     found, expected = losses("tvm", autocast), losses("dense", autocast)

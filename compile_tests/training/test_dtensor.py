@@ -22,6 +22,7 @@ def _no_kernel_to_load(monkeypatch):
     monkeypatch.setenv("LFATTN_BACKEND", "chunks")
 
 
+@pytest.mark.sweep
 def test_two_processes():
     on_ranks(2, on_a_line)
 

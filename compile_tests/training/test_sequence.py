@@ -53,6 +53,7 @@ FUSED = (torch.float32, torch.bfloat16)
 DRAWN = []
 
 
+@pytest.mark.sweep
 def test_two_three_and_four_processes_give_the_results_of_one():
     on_ranks((2, 3, 4), run_cases)
 

@@ -77,6 +77,7 @@ def every_type():
             lfattn.shard_sequence(lfattn.patch(tiny(model_type)), mesh)
 
 
+@pytest.mark.sweep
 def test_options_heads_and_bad_input():
     on_ranks(3, three_ranks)
 
@@ -208,6 +209,7 @@ def memory(mesh):
     assert kept(lfattn.shard_sequence(copy.deepcopy(alone), mesh)) < 1.2 * kept(alone) / mesh.size()
 
 
+@pytest.mark.sweep
 def test_the_recipe_gives_the_loss_curve_of_one_process(tmp_path):
     model = tiny("bert", transformers.AutoModelForMaskedLM, **NO_DROPOUT)
     saved(model, tmp_path / "model")

@@ -15,6 +15,7 @@ from compile_tests.support.recipes import WORDS, lines_of, on_task, run, write
 from examples import classification
 
 
+@pytest.mark.sweep
 def test_classification_needs_the_whole_document(files, tmp_path, capsys):
     # With the usual tiny weights, how long the loss stays flat at first is a matter of luck.
     model = AutoModel.from_pretrained(files / "model", initializer_range=0.2)
@@ -57,6 +58,7 @@ def classifier(files, folder, names, **settings):
 NAMED, UNNAMED = ["spam", "ham"], ["LABEL_0", "LABEL_1"]
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "start, labels, classes, kept",
     [
@@ -83,6 +85,7 @@ def test_training_further_keeps_classes_on_their_rows(
     assert run(classification, "--model", out, "--eval", data) == result
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("start", [NAMED, UNNAMED])
 def test_a_file_may_number_the_classes_or_change_their_case(files, tmp_path, capsys, start):
     classifier(files, tmp_path / "start", start)
@@ -119,6 +122,7 @@ def test_resuming_takes_the_checkpoints_order_of_classes(files, tmp_path):
     assert AutoConfig.from_pretrained(out).id2label == {0: "ham", 1: "spam"}
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "start, problem, labels",
     [

@@ -12,6 +12,7 @@ from examples.coreference.model import SpanRanker
 from examples.coreference.scores import conll_f1
 
 
+@pytest.mark.sweep
 def test_coreference_learns_links_longer_than_512_tokens(files, tmp_path):
     task = [*on_task(files, "coreference", tmp_path, 400), "--window", 16, "--head-rate", 3e-3]
     task += ["--longest-mention", 3, "--mentions-per-word", 0.05, "--save-steps", 400]

@@ -32,6 +32,7 @@ def reviews(tmp_path):
     return write(tmp_path / "reviews.jsonl", rows)
 
 
+@pytest.mark.sweep
 def test_trials_choose_the_rate_and_only_finals_see_the_test_split(
     files, reviews, tmp_path, monkeypatch
 ):

@@ -45,6 +45,7 @@ def test_random_positions_replace_the_new_rows_only(files):
     assert changed.nonzero()[:, 0].tolist() == list(range(514, 602))
 
 
+@pytest.mark.sweep
 def test_masks_are_filled_in_where_they_stand(tmp_path):
     filler = "The road runs north along the river, past farms and low hills. " * 50
     lines = ["The capital of France is <mask>.", filler, f"{filler}Thank you very <mask>!"]

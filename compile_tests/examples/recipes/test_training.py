@@ -39,6 +39,7 @@ def classify(*arguments):
     classification.main(list(arguments))
 
 
+@pytest.mark.sweep
 def test_two_processes_and_accumulation_train_as_one_batch_does(files, tmp_path):
     def task(out, *more):
         return [*on_task(files, "classification", tmp_path / out, 2), "--logging-steps", 1, *more]
