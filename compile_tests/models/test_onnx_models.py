@@ -91,6 +91,16 @@ def test_fixed_shapes_survive_the_optimizer(tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+def test_a_short_fixed_length_with_a_bias_and_a_row_of_padding(tmp_path):
+    model, inputs = lfattn.patch(tiny("mpnet")), tokens(12, 3)
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=inputs)
+    inputs["attention_mask"][1] = 0
+    found = run(session_of(tmp_path / "model.onnx"), inputs)[0]
+    assert_close(found, model(**inputs)[0], atol=3e-4, rtol=0)
+
+
+@pytest.mark.sweep
 @torch.no_grad()
 def test_convert(tmp_path, capsys):
     source = saved(tiny("bert", AutoModelForQuestionAnswering).bfloat16(), tmp_path / "source")

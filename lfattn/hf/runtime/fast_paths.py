@@ -28,9 +28,11 @@ def prefers_sdpa(query: Tensor, bias: object, family: Family) -> bool:
     if hasattr(query, "device_mesh") or family.causal:
         return False
     if bias is not None:
-        is_table = isinstance(bias, Tensor) and family.vouches and query.is_cpu
+        is_table = isinstance(bias, Tensor) and family.vouches
         pads_plainly = not (family.averages_padding or family.banded)
-        return is_table and pads_plainly and is_known(query.shape[2] < _TABLE_FUSED_FROM)
+        # Only eagerly: exported, SDPA gives NaN in a row that is all padding.
+        is_short = query.is_cpu and can_read(query) and query.shape[2] < _TABLE_FUSED_FROM
+        return is_table and pads_plainly and is_short
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
