@@ -70,6 +70,28 @@ def test_a_layer_that_was_wrapped_since_hinders_neither_patch_nor_unpatch():
     assert_close(lfattn.unpatch(model)(**short)[0], tiny("bert")(**short)[0])
 
 
+def test_a_copy_keeps_a_class_that_was_put_on_since():
+    class Twice:
+        def forward(self, *args, **kwargs):
+            return 2 * super().forward(*args, **kwargs)
+
+    model, inputs = patched(), tokens()
+    layer = model.encoder.layer[1]
+    layer.__class__ = type("Wrapped", (Twice, type(layer)), {})
+    assert_close(copy.deepcopy(model)(**inputs)[0], model(**inputs)[0])
+
+
+@torch.no_grad()
+def test_vmap_over_a_weight_of_the_feed_forward():
+    model, inputs, name = patched(), tokens(20_011), "encoder.layer.1.output.dense.weight"
+
+    def given(weight):
+        return torch.func.functional_call(model, {name: weight}, kwargs=inputs)[0]
+
+    weights = torch.randn(2, 32, WIDE)
+    assert_close(torch.vmap(given)(weights), torch.stack([*map(given, weights)]))
+
+
 def test_a_long_input_holds_under_seven_copies_of_the_hidden_states():
     model = tiny("bert", hidden_size=128, num_attention_heads=2, intermediate_size=512)
     model, inputs = lfattn.patch(model, window=8, max_length="any"), tokens(20_011, batch=1)
@@ -99,6 +121,19 @@ def test_what_may_look_across_tokens_is_left_whole():
     adapted = get_peft_model(patched(), LoraConfig(target_modules=["dense"])).eval()
     for each in (model, adapted, patched().train()):
         assert run(each, tokens(LENGTH))[1] == 2 * LENGTH
+
+
+def test_a_function_of_the_users_is_left_whole(monkeypatch):
+    model = patched()
+    for layer in model.encoder.layer:
+        del layer.intermediate.intermediate_act_fn
+        layer.intermediate.intermediate_act_fn = lambda x: x / x.abs().max()
+    assert run(model, tokens(LENGTH))[1] == 2 * LENGTH
+
+    model, cls = patched(), type(layer.intermediate)
+    replaced = functools.wraps(cls.forward)(lambda self, x: self.dense(x / x.abs().max()))
+    monkeypatch.setattr(cls, "forward", replaced)
+    assert run(model, tokens(LENGTH))[1] == 2 * LENGTH
 
 
 def test_short_documents_are_left_whole():

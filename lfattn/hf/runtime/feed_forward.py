@@ -43,7 +43,7 @@ def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
     found: Tensor = stock.run({name: first})
     # Not `cat`, which would hold the result twice.
     out = found.new_empty(*tokens.shape[:2], found.shape[2])
-    places = (prefer_huge(out) if out.is_cpu else out).tensor_split(count, 1)
+    places = (prefer_huge(out) if out.is_cpu and can_read(out) else out).tensor_split(count, 1)
     places[0].copy_(found)
     for place, some in zip(places[1:], others, strict=True):
         place.copy_(stock.run({name: some}))
@@ -53,8 +53,19 @@ def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
 def _treats_tokens_alone(layer: nn.Module) -> bool:
     """And no hook would see the slices. Dropout would draw other masks than a replay does."""
     parts = (x for x in layer.children() if not any(map(layers_of, x.modules())))
-    return not layer.training and all(
-        type(x).__module__.startswith(_KNOWN) and not x.training and is_plain(x)
-        for part in parts
-        for x in part.modules()
+    modules = [x for part in parts for x in part.modules()]
+    return not any(x.training or _holds_a_function(x) for x in (layer, *modules)) and all(
+        _is_known(x) and is_plain(x) for x in modules
     )
+
+
+def _is_known(module: nn.Module) -> bool:
+    """By where its `forward` was written, too, since that can be replaced on the class."""
+    written_in = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return type(module).__module__.startswith(_KNOWN) and written_in.startswith(_KNOWN)
+
+
+def _holds_a_function(module: nn.Module) -> bool:
+    """Such as a `hidden_act` of the user's. transformers' own activations hold torch's."""
+    held = (x for name, x in vars(module).items() if not name.startswith("_"))
+    return type(module).__module__ != "transformers.activations" and any(map(callable, held))

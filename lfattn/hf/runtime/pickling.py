@@ -14,6 +14,7 @@ _VALUES = {
     "sharding": f"{_RUNTIME}.sequence:Sharding",
     "config": f"{_RUNTIME}.config_view:view_of",
     "module": f"{_RUNTIME}.subclass:unpickled",
+    "instance": f"{_RUNTIME}.subclass:instance_of",
     "class": f"{_RUNTIME}.subclass:stock_class",
 }
 # What may stand around a method. `families` adds its own functions, by their rows.

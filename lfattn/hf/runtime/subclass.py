@@ -175,6 +175,8 @@ def _move(module: nn.Module, cls: type[nn.Module]) -> None:
 @once_each
 def _subclass(stock: type[nn.Module], recipe: _Recipe) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        if not is_extended(self):  # a copy keeps the class that another library has since put on
+            return pickling.restore, ("instance", {"cls": type(self)}), self.__getstate__()
         roles = {name: role for name, x in recipe.methods if (role := _role_of(x, stock))}
         beneath = recipe.beneath and _role_of(recipe.beneath, stock)
         fields = {"stock": stock, "roles": roles, "keywords": recipe.keywords, "beneath": beneath}
@@ -247,6 +249,10 @@ def _blank(
     beneath: Around | None,
 ) -> nn.Module:
     """Pickles from 8d3167e name this."""
-    module = object.__new__(_subclass(stock, _Recipe(methods, keywords, beneath)))
+    return instance_of(_subclass(stock, _Recipe(methods, keywords, beneath)))
+
+
+def instance_of(cls: type[nn.Module]) -> nn.Module:
+    module = object.__new__(cls)
     EXTENDED.add(module)
     return module
