@@ -18,7 +18,7 @@ from lfattn.core.pattern import Pattern
 from lfattn.core.table import format_table
 from lfattn.kernels import cache
 
-_PACKAGES = ("lfattn", "torch", "transformers", "triton", "apache-tvm")
+_PACKAGES = ("lfattn", "torch", "transformers", "triton", "apache-tvm", "apache-tvm-ffi-orcjit")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
