@@ -34,6 +34,7 @@ def test_a_nan_is_not_swallowed():
             assert lfattn.sliding_window(*inputs, 4)[0, :, 9].isnan().all()
 
 
+@pytest.mark.sweep
 def test_auto_keeps_to_tvm():
     with backends_used() as used:
         large = qkv(1, 12, 600, 64, dtype=torch.bfloat16, requires_grad=True)

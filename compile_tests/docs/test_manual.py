@@ -23,7 +23,7 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if blocks(text, "python")])
 def test_the_code_runs(name, tmp_path):
     code = "import os, sys; os.chdir(sys.argv[1])\n" + "".join(blocks(TEXTS[name], "python"))

@@ -60,6 +60,7 @@ def test_speech_scores_a_model_against_its_own_words(tmp_path):
     assert [x["word errors, %"] == 0 for x in found.values()] == [True, True, True, False]
 
 
+@pytest.mark.sweep
 def test_features_and_the_plot(monkeypatch, tmp_path):
     assert "dilation 4" in features.report(features.measure(TINY, 1))
     monkeypatch.setattr(scaling, "LENGTHS", (64, 128))

@@ -112,7 +112,7 @@ def test_a_row_whose_every_score_is_the_least_float():
 
 
 @pytest.mark.sweep_after_first
-@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("count", [3, 1, 8])
 @pytest.mark.parametrize("content_columns", [None, 7])
 def test_any_thread_count(count, content_columns):
     torch.set_num_threads(count)

@@ -132,7 +132,7 @@ def test_other_dtypes_and_export_with_a_dynamic_length():
     assert_close(model.to(torch.float64)(**longer).logits.float(), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep_after_first
 @torch.no_grad()
 @pytest.mark.parametrize(
     "name, length",

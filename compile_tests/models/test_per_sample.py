@@ -8,6 +8,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 
 
+@pytest.mark.sweep_after_first
 @pytest.mark.parametrize(
     "model_type, options, length",
     [

@@ -25,7 +25,6 @@ def first_call(folder, before="", **environment):
     return run_python(f"    {before}{FIRST_CALL}", LFATTN_CACHE_DIR=folder, **environment)
 
 
-@pytest.mark.sweep
 def test_built_without_a_c_compiler_then_cached_then_mended(tmp_path):
     def twice():
         return [first_call(tmp_path, PATH="", CC="", CXX="") for _ in range(2)]
@@ -59,6 +58,7 @@ def test_a_process_killed_while_it_writes(tmp_path):
     assert [first_call(tmp_path), first_call(tmp_path)] == ["built", "loaded"]
 
 
+@pytest.mark.sweep
 def test_a_full_folder(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))"
     printed = first_call(tmp_path, limit, PYTHONDONTWRITEBYTECODE=1)

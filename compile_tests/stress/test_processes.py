@@ -133,7 +133,7 @@ def test_the_first_call_survives_a_ctrl_c_in_an_import(module, tmp_path):
     assert run_python(code, module, LFATTN_CACHE_DIR=tmp_path) == "['tvm'] [0.0, 4.0, 4.0]"
 
 
-@pytest.mark.sweep_after_first
+@pytest.mark.sweep
 @pytest.mark.parametrize("module", ["tvm_ffi.core", "tvm.target"])
 def test_a_child_forked_during_the_first_call_makes_its_own(module, tmp_path):
     code = """
