@@ -63,7 +63,7 @@ def count(workload: Workload) -> dict[str, Any]:
         "ranks": mesh.size(),
         "length": workload.length,
         "sent": {name: _of_each(_sent(x)) for name, x in (steps | {"all-gather": gather}).items()},
-        "peak": {name: _of_each(peak_of(step, "cpu")) for name, step in steps.items()},
+        "peak": {name: _of_each(_peak(step)) for name, step in steps.items()},
     }
     if dist.get_rank() == 0:
         alone = _steps(workload, workload.tensors())
@@ -96,6 +96,11 @@ def _sent(step: Callable[[], object]) -> int:
     step()
     dist.barrier()
     return int(psutil.Process().io_counters().write_chars - before)
+
+
+def _peak(step: Step) -> int:
+    """The profiler misses that a message is freed if gloo's thread happens to hold it last."""
+    return min(peak_of(step, "cpu") for _ in range(4))
 
 
 def _of_each(mine: int) -> list[int]:
