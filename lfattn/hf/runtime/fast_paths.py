@@ -16,7 +16,7 @@ from lfattn.ops import global_rows
 from lfattn.ops.functional import compute
 from lfattn.ops.global_rows import Linears
 
-# Here the CPU kernel is well ahead of SDPA: see "Full attention" in docs/benchmarks.md. Below, its
+# Here the CPU kernel is ahead of SDPA: see "Full attention" in docs/benchmarks.md. Below, its
 # lead depends on the CPU, and a short input should not wait for a kernel to be built.
 _FUSED_FROM = 1024
 # Below this, spreading a bias table over every pair of tokens costs less than a launch.
