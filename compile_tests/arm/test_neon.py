@@ -29,6 +29,7 @@ VARIANTS = [
     Variant("backward", "float16", TILE, "float16"),
     Variant("forward", "bfloat16", TILE),
     Variant("backward", "bfloat16", TILE),
+    Variant("merge", "float16", TILE),
     *(Variant(mode, "float32", TILE) for mode in MODES),
 ]
 every_dtype = pytest.mark.parametrize("dtype", FUSED_DTYPES, ids=str)

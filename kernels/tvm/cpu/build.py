@@ -11,6 +11,9 @@ from lfattn.kernels.tvm.cpu.backward import Backward
 from lfattn.kernels.tvm.cpu.banded_product import BandedProduct
 from lfattn.kernels.tvm.cpu.forward import Forward
 from lfattn.kernels.tvm.cpu.interface import Variant
+from lfattn.kernels.tvm.cpu.merge import Merge
+
+_KERNELS: dict[str, Any] = {"forward": Forward, "backward": Backward, "merge": Merge}
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
@@ -29,7 +32,7 @@ compilation_pipeline.register_tir_pipeline("lfattn_cpu", _pipeline)
 def build(variant: Variant, target: dict[str, Any]) -> Any:
     """A TVM module with one function, named after the variant."""
     variant.check()
-    kernel: Any = {"forward": Forward, "backward": Backward}.get(variant.name, BandedProduct)
+    kernel = _KERNELS.get(variant.name, BandedProduct)
     function = ir.function(variant.name, lambda: kernel(variant).emit())
     if variant.bfloat16_dot:
         target = target | {"mattr": ["+avx512bf16"]}

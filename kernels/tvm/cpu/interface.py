@@ -25,7 +25,7 @@ class RegisterTile(NamedTuple):
 class Variant(NamedTuple):
     """All that is fixed when a kernel is built. Sizes and other features are run-time values."""
 
-    name: str  # "forward", "backward", or a mode of the banded product
+    name: str  # "forward", "backward", "merge", or a mode of the banded product
     dtype: str
     register_tile: RegisterTile
     content_dtype: str | None = None  # that of a `ContentBias`, if the kernel takes one

@@ -28,6 +28,10 @@ _NO_BIAS, _NO_ROWS, _NO_PARTIAL = launch.empty(2), launch.empty(3), launch.empty
 def prepare(call: Call, backward: bool) -> None:
     threads.parallel_for()
     _kernel("backward" if backward else "forward", call)
+    if call.masks.global_attention_mask is not None:
+        library.kernel("merge", call.qkv.query.dtype)
+        if backward and call.content:
+            library.kernel("merge", _stored(call.content.by_query))
 
 
 def prepare_product(product: Product) -> None:
@@ -55,17 +59,12 @@ def forward(call: Call) -> Result:
         launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS, *content), heads)
         return result
 
-    shape = (batch, -(-length // inputs.split_length), heads, tokens.globals.positions.shape[1])
-    partial_out = lse.new_zeros(*shape, out.shape[3])
-    partial_lse = lse.new_full(shape, -math.inf)
-    partials = partial_out.flatten(0, 1), partial_lse.flatten(0, 1)
+    num_splits = batch * -(-length // inputs.split_length)
+    shape = (num_splits, heads, tokens.globals.positions.shape[1])
+    partial_out, partial_lse = lse.new_zeros(*shape, out.shape[3]), lse.new_full(shape, -math.inf)
     for each in _launches(call, inputs):
-        launch.run(kernel, each, (out, lse, *partials, *content), heads)
-    merged_lse = partial_lse.logsumexp(1, keepdim=True)
-    weights = (partial_lse - merged_lse.where(merged_lse != -math.inf, 0)).exp_()
-    places = _GlobalPlaces(tokens.globals)
-    places.put(out, partial_out.mul_(weights[..., None]).sum(1))
-    places.put(lse, merged_lse[:, 0])
+        launch.run(kernel, each, (out, lse, partial_out, partial_lse, *content), heads)
+    _merge(inputs, out, partial_out, lse, partial_lse)
     return result
 
 
@@ -105,10 +104,8 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     launches = _launches(call, inputs) if tokens.globals else [inputs]
     for each, target in zip(launches, (grads, global_grads or grads), strict=False):
         launch.run(kernel, each, (*given, *target, *rest), kv_heads)
-    if tokens.globals:
-        places = _GlobalPlaces(tokens.globals)
-        for grad, sums in merged:
-            places.put(grad, sums.unflatten(0, (batch, -1)).sum(1), add=True)
+    for grad, sums in merged if tokens.globals else ():
+        _merge(inputs, grad, sums, _NO_ROWS, _NO_ROWS)
     grad_bias = partial_bias.sum(0) if wants_bias else None
     return Gradients(grads, global_grads, grad_bias, content_grads)
 
@@ -134,19 +131,10 @@ def _content(call: Call) -> ContentInputs | None:
     return ContentInputs(by_query, by_key, readable(call.content.buckets))
 
 
-class _GlobalPlaces:
-    """Where the global tokens lie, in a (B, H, N, ...) tensor."""
-
-    def __init__(self, found: Globals) -> None:
-        self.batch, self.rank = found.mask.gather(1, found.positions).nonzero(as_tuple=True)
-        self.position = found.positions[self.batch, self.rank]
-
-    def put(self, x: Tensor, values: Tensor, add: bool = False) -> None:
-        """`values` is (B, H, G, ...)."""
-        values = values[self.batch, :, self.rank]
-        if add:
-            values += x[self.batch, :, self.position]
-        x[self.batch, :, self.position] = values.to(x.dtype)
+def _merge(inputs: Inputs, target: Tensor, partial: Tensor, lse: Any, partial_lse: Any) -> None:
+    arguments = (target, partial, lse, partial_lse, inputs.global_rank, inputs.global_positions)
+    tasks = target.shape[0] * target.shape[1]
+    launch.run_tasks(library.kernel("merge", target.dtype), arguments, tasks, partial.numel())
 
 
 def _inputs(call: Call, tokens: Tokens, task_heads: int, backward: bool) -> Inputs:

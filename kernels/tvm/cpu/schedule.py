@@ -171,7 +171,9 @@ class Schedule:
 
     def prefetch_next_key(self, task: Task, panel: Panel, keys: KeyTile) -> None:
         """One key and value at a time are few enough lines to arrive behind the arithmetic."""
-        with when(keys.upcoming.value < keys.upcoming_end):
+        # Global rows are often the panel's only tile, which then has to ask for every key.
+        count = T.Select(panel.is_global, i64(NARROW_ROWS), i64(1))
+        with loop(count), when(keys.upcoming.value < keys.upcoming_end):
             for tensor in (self.arguments.inputs.key, self.arguments.inputs.value):
                 prefetch_row(tensor, (task.batch, keys.kv_head, keys.upcoming.value))
             keys.upcoming.value += panel.dilation
