@@ -49,6 +49,13 @@ def test_a_short_query_gives_stocks_results_and_needs_no_kernel(model_type):
     assert_close(*([p.grad for p in m.parameters()] for m in (model, stock)), **CLOSE)
 
 
+@pytest.mark.parametrize("length", [1, 2, 9, 10, 11, 12, 31, 32])
+def test_a_short_query_gives_stocks_results_within_the_bias_table_and_past_it(length):
+    stock = tiny("t5", relative_attention_max_distance=10, relative_attention_num_buckets=8)
+    model, ids = lfattn.patch(copy.deepcopy(stock)), tokens(length)["input_ids"]
+    assert_close(model.encoder(ids)[0], stock.encoder(ids)[0], **CLOSE)
+
+
 @every_type
 def test_equals_stock_under_the_same_mask(model_type):
     stock, inputs = tiny(model_type), tokens()

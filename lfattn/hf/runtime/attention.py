@@ -64,9 +64,10 @@ def attend(
     if pattern is None or not layer.has_globals:
         masks = masks._replace(global_attention_mask=None)
     has_choice = call.across_ranks is None and not call.wants_weights
-    plain = all(x is None for x in (pattern, masks.segment_ids, softcap, s_aux))
-    if has_choice and plain and fast_paths.prefers_sdpa(query, position_bias, family):
-        table = position_bias if isinstance(position_bias, Tensor) else None
+    table = position_bias if isinstance(position_bias, Tensor) else None
+    has_terms = softcap is not None or s_aux is not None or position_bias is not table
+    plain = pattern is None and masks.segment_ids is None and not has_terms
+    if has_choice and plain and fast_paths.prefers_sdpa(query, table, family):
         out = fast_paths.sdpa(QKV(query, key, value), masks.attention_mask, table, dropout, scaling)
         return out.transpose(1, 2), None
 

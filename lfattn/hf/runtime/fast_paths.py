@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import selection
-from lfattn.backends.common.bias import lookup
 from lfattn.core import torch_private
 from lfattn.core.call import QKV, Call
 from lfattn.hf.runtime.family import Family
@@ -23,16 +22,15 @@ _FUSED_FROM = 1024
 _TABLE_FUSED_FROM = 32
 
 
-def prefers_sdpa(query: Tensor, bias: object, family: Family) -> bool:
+def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
     """For full attention. On a GPU, no timing has shown our kernel to be faster."""
     if hasattr(query, "device_mesh") or family.causal:
         return False
-    if bias is not None:
-        is_table = isinstance(bias, Tensor) and family.vouches
-        pads_plainly = not (family.averages_padding or family.banded)
+    if table is not None:
         # Only eagerly: exported, SDPA gives NaN in a row that is all padding.
-        is_short = query.is_cpu and can_read(query) and query.shape[2] < _TABLE_FUSED_FROM
-        return is_table and pads_plainly and is_short
+        if not (query.is_cpu and can_read(query)) or family.averages_padding or family.banded:
+            return False
+        return family.vouches and query.shape[2] < min(_TABLE_FUSED_FROM, table.shape[-1] // 2)
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
@@ -47,8 +45,9 @@ def sdpa(
     query, key, _ = qkv
     mask = None if real is None else real[:, None, None]
     if table is not None:
-        at = torch.arange(query.shape[2], device=query.device)
-        bias = lookup(table.to(query.dtype), at - at[:, None])[None]
+        length, middle = query.shape[2], table.shape[1] // 2
+        offsets = table[None, :, middle - length + 1 : middle + length].to(query.dtype)
+        bias = offsets.unfold(2, length, 1).flip(2)  # each row starts one offset before the last
         mask = bias if mask is None else bias.where(mask, -math.inf)
     grouped = query.shape[1] != key.shape[1]
     return torch.nn.functional.scaled_dot_product_attention(
