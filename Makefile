@@ -17,7 +17,7 @@ test-sweeps: .venv/tools-installed
 	$(BIN)/$(PYTEST) -m sweep $(ARGS)
 
 test-long: .venv/tools-installed
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -k matches_dense $(ARGS)
+	HYPOTHESIS_PROFILE=long $(BIN)/$(PYTEST) -k matches_dense $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/$(PYTEST) $(ARGS)

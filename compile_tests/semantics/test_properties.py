@@ -30,7 +30,7 @@ EVERYTHING = Case(
     through_lse=True,
 )
 SHARDS = [
-    pytest.param(name, shard, marks=[] if name in ("dense", "chunks", "tvm") else pytest.mark.sweep)
+    pytest.param(name, shard, marks=pytest.mark.sweep if subject.sweep else [])
     for name, subject in SUBJECTS.items()
     for shard in range(subject.shards)
 ]

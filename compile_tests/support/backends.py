@@ -29,6 +29,7 @@ class Subject:
     effort: float = 1.0  # its share of the profile's examples
     shards: int = 1  # tests that those are dealt out to, so that they run side by side
     small: bool = False  # it is slow, so its cases stay small
+    sweep: bool = False  # its random cases are left to `make test-sweeps`
 
     @property
     def examples(self):
@@ -70,7 +71,7 @@ def many_splits():
 
 
 _INTERPRETED = Subject(
-    "triton", stand_in=interpreted_with_small_tiles, effort=0.8, shards=4, small=True
+    "triton", stand_in=interpreted_with_small_tiles, effort=0.8, shards=4, small=True, sweep=True
 )
 SUBJECTS = {
     "cpu": {
@@ -78,8 +79,8 @@ SUBJECTS = {
         "chunks": Subject("chunks", ALL_DTYPES),
         "tvm": Subject("tvm"),
         "triton": _INTERPRETED,
-        "loop": Subject("loop", ALL_DTYPES),
-        "tvm-cuda": Subject("tvm", stand_in=emulated),
+        "loop": Subject("loop", ALL_DTYPES, sweep=True),
+        "tvm-cuda": Subject("tvm", stand_in=emulated, sweep=True),
     },
     "cuda": {
         # Nearly every example compiles three kernels.
