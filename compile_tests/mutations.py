@@ -53,6 +53,12 @@ PARTS = {
             "panel.is_global, kind >= PADDING",
         ),
         (
+            "splits of a global row not weighted",
+            "kernels/tvm/cpu/merge.py",
+            "weight.value * self.partial[",
+            "self.partial[",
+        ),
+        (
             "content bias read at padding",
             "kernels/tvm/cpu/content_bias.py",
             "T.Select(valid, by_query + by_key, simd.splat(0.0))",
@@ -163,7 +169,7 @@ PARTS = {
             "out of order",
             "lfattn/hf/runtime/feed_forward.py",
             "places[1:], others",
-            "places[1:], [x.flip(1) for x in others]",
+            "places[1:], [{k: x.flip(1) for k, x in some.items()} for some in others]",
         ),
     ),
     "saving": (

@@ -9,6 +9,7 @@ import functools
 import mmap
 from typing import Any
 
+import torch
 from torch import Tensor
 
 SMALLEST = 2**22  # bytes; so many always hold a whole huge page
@@ -16,7 +17,8 @@ SMALLEST = 2**22  # bytes; so many always hold a whole huge page
 
 def prefer_huge(x: Tensor) -> Tensor:
     """For a new tensor that is about to be written whole. Only advice, so it can't fail."""
-    if x.nbytes >= SMALLEST and hasattr(mmap, "MADV_HUGEPAGE"):
+    has_memory = x.is_cpu and torch.func.debug_unwrap(x, recurse=False) is x  # not so under `vmap`
+    if has_memory and x.nbytes >= SMALLEST and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -x.data_ptr() % mmap.PAGESIZE
         _madvise()(x.data_ptr() + skip, x.nbytes - skip, mmap.MADV_HUGEPAGE)
     return x

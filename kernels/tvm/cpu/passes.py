@@ -104,8 +104,9 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     launches = _launches(call, inputs) if tokens.globals else [inputs]
     for each, target in zip(launches, (grads, global_grads or grads), strict=False):
         launch.run(kernel, each, (*given, *target, *rest), kv_heads)
-    for grad, sums in merged if tokens.globals else ():
-        _merge(inputs, grad, sums, _NO_ROWS, _NO_ROWS)
+    if tokens.globals:
+        for grad, sums in merged:
+            _merge(inputs, grad, sums, _NO_ROWS, _NO_ROWS)
     grad_bias = partial_bias.sum(0) if wants_bias else None
     return Gradients(grads, global_grads, grad_bias, content_grads)
 

@@ -170,8 +170,8 @@ class Schedule:
                     yield Tile(row, let(vectors), start, stop, *unmasked)
 
     def prefetch_next_key(self, task: Task, panel: Panel, keys: KeyTile) -> None:
-        """One key and value at a time are few enough lines to arrive behind the arithmetic."""
-        # Global rows are often the panel's only tile, which then has to ask for every key.
+        """For each register tile, so that the lines are few enough to arrive behind its work."""
+        # Global rows are often a single narrow tile, which must then ask for as many as it uses.
         count = T.Select(panel.is_global, i64(NARROW_ROWS), i64(1))
         with loop(count), when(keys.upcoming.value < keys.upcoming_end):
             for tensor in (self.arguments.inputs.key, self.arguments.inputs.value):

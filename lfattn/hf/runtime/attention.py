@@ -65,8 +65,8 @@ def attend(
         masks = masks._replace(global_attention_mask=None)
     has_choice = call.across_ranks is None and not call.wants_weights
     table = position_bias if isinstance(position_bias, Tensor) else None
-    has_terms = softcap is not None or s_aux is not None or position_bias is not table
-    plain = pattern is None and masks.segment_ids is None and not has_terms
+    other_bias = position_bias if table is None else None
+    plain = all(x is None for x in (pattern, masks.segment_ids, softcap, s_aux, other_bias))
     if has_choice and plain and fast_paths.prefers_sdpa(query, table, family):
         out = fast_paths.sdpa(QKV(query, key, value), masks.attention_mask, table, dropout, scaling)
         return out.transpose(1, 2), None

@@ -27,10 +27,12 @@ def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
     if hasattr(query, "device_mesh") or family.causal:
         return False
     if table is not None:
-        # Only eagerly: exported, SDPA gives NaN in a row that is all padding.
-        if not (query.is_cpu and can_read(query)) or family.averages_padding or family.banded:
+        if not family.vouches or family.averages_padding or family.banded:
             return False
-        return family.vouches and query.shape[2] < min(_TABLE_FUSED_FROM, table.shape[-1] // 2)
+        if not (query.is_cpu and can_read(query)):  # exported, a row of only padding would be NaN
+            return False
+        holds_every_offset = 2 * query.shape[2] - 1 <= table.shape[-1]  # which `sdpa` needs
+        return holds_every_offset and query.shape[2] < _TABLE_FUSED_FROM
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
