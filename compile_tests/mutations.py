@@ -169,7 +169,7 @@ PARTS = {
             "out of order",
             "lfattn/hf/runtime/feed_forward.py",
             "places[1:], others",
-            "places[1:], [{k: x.flip(1) for k, x in some.items()} for some in others]",
+            "places[1:], [x.flip(1) for x in others]",
         ),
     ),
     "saving": (

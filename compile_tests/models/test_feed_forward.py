@@ -136,5 +136,18 @@ def test_a_function_of_the_users_is_left_whole(monkeypatch):
     assert run(model, tokens(LENGTH))[1] == 2 * LENGTH
 
 
+def test_a_method_that_is_replaced_after_patching_runs_on_every_token(monkeypatch):
+    model, cls, shapes = patched(), type(tiny("bert").encoder.layer[0]), []
+    stock = cls.feed_forward_chunk
+
+    def replaced(self, hidden):
+        shapes.append(hidden.shape[:2])
+        return stock(self, hidden)
+
+    monkeypatch.setattr(cls, "feed_forward_chunk", replaced)
+    run(model, tokens(LENGTH))
+    assert shapes == [(2, LENGTH)] * 2
+
+
 def test_short_documents_are_left_whole():
     assert run(patched(), tokens(60, batch=50))[1] == 60 * 50

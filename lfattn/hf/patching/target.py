@@ -10,7 +10,7 @@ from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.tables import Tables, check_wrappers, unwrapped
-from lfattn.hf.runtime import feed_forward, subclass
+from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.attention import head_count
 from lfattn.hf.runtime.config_view import viewed
 from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Run
@@ -193,8 +193,7 @@ class Target:
     def check_unwrapped(self) -> None:
         touched = {self.model, self.encoder, *self.attention}
         for module in (self.model, *self.encoder.modules()):
-            # Slices change no result, so they may stay behind under a wrapper.
-            is_ours = module in touched or subclass.arounds(module) - {feed_forward.in_slices}
+            is_ours = module in touched or subclass.arounds(module) - subclass.OPTIONAL
             if is_ours and not subclass.can_extend(module):
                 name = type(module).__name__
                 raise self.refusal(f"another library has wrapped its {name}. Patch it before that")

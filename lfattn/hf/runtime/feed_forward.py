@@ -31,6 +31,7 @@ def prepare(encoder: nn.Module) -> None:
                     subclass.extend(module, {name: in_slices})
 
 
+@subclass.optional
 def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
     ((name, hidden),) = inputs.items()
     if torch.is_grad_enabled() or not can_read(hidden) or hidden.shape[1] <= _SLICED_FROM:
@@ -42,8 +43,8 @@ def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
     first, *others = tokens.tensor_split(count, 1)
     found: Tensor = stock.run({name: first})
     # Not `cat`, which would hold the result twice.
-    out = found.new_empty(*tokens.shape[:2], found.shape[2])
-    places = (prefer_huge(out) if out.is_cpu and can_read(out) else out).tensor_split(count, 1)
+    out = prefer_huge(found.new_empty(*tokens.shape[:2], found.shape[2]))
+    places = out.tensor_split(count, 1)
     places[0].copy_(found)
     for place, some in zip(places[1:], others, strict=True):
         place.copy_(stock.run({name: some}))
@@ -51,12 +52,14 @@ def in_slices(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
-    """And no hook would see the slices. Dropout would draw other masks than a replay does."""
+    """And no hook would see the slices."""
     parts = (x for x in layer.children() if not any(map(layers_of, x.modules())))
     modules = [x for part in parts for x in part.modules()]
-    return not any(x.training or _holds_a_function(x) for x in (layer, *modules)) and all(
-        _is_known(x) and is_plain(x) for x in modules
-    )
+    if any(x.training for x in (layer, *modules)):
+        return False  # dropout would draw other masks than a replay does
+    if any(map(_holds_a_function, (layer, *modules))):
+        return False
+    return all(_is_known(x) and is_plain(x) for x in modules)
 
 
 def _is_known(module: nn.Module) -> bool:

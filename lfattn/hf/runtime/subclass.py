@@ -22,6 +22,7 @@ _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 # Those now alive that have been extended. A config doesn't know its model, which is found here.
 EXTENDED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+OPTIONAL: set[Callable[..., object]] = set()
 
 
 class Signature(NamedTuple):
@@ -50,6 +51,12 @@ class _Recipe(NamedTuple):
 def once_each(function: _Function) -> _Function:
     """`functools.cache`, whose own annotations take no classes as arguments."""
     return cast(_Function, functools.cache(function))
+
+
+def optional(around: _Function) -> _Function:
+    """For an `Around` that changes no result, and so may give way to other code."""
+    OPTIONAL.add(around)
+    return around
 
 
 def extend(
@@ -199,10 +206,12 @@ def _method(cls: type, name: str, around: Around, keywords: tuple[str, ...]) -> 
     positional = tuple(p.name for p in parameters[1:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
     # In a tuple, since a fingerprint of `method` would take in all that a bare function uses.
-    functions = original, around
+    functions, is_optional = (original, around), around in OPTIONAL
 
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
         original, around = functions
+        if is_optional and getattr(cls, name) is not original:  # replaced on the stock class
+            return getattr(cls, name)(self, *args, **kwargs)
         by_position = dict(zip(positional, args, strict=False))
         for given in kwargs:
             if given in by_position:
