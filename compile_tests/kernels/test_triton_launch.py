@@ -149,12 +149,28 @@ def move(sample, which, elements, huge):
         sample.grad_out = moved(sample.grad_out)
 
 
-SHAPE = ("length", "batch", "size", "value_size", "dtype", "layouts", "mask_dtype", "window")
-OPTIONS = ("causal", "global_share", "global_qkv", "bias_reach", "scale", "softcap", "dropout_p")
+# Fields of a case, each with a value that is not its default.
+FIELDS = {
+    "length": 32,
+    "batch": 3,
+    "size": 32,
+    "value_size": 32,
+    "dtype": torch.float16,
+    "layouts": ("tokens",),
+    "mask_dtype": torch.int64,
+    "window": (2, 5),
+    "causal": True,
+    "global_share": 0.5,
+    "global_qkv": True,
+    "bias_reach": 4,
+    "scale": 0.5,
+    "softcap": 2.0,
+    "dropout_p": 0.1,
+    "through_lse": True,
+    "content_columns": 6,
+}
 CHANGES = st.one_of(
-    st.tuples(
-        st.just("case"), st.sampled_from([*SHAPE, *OPTIONS, "through_lse", "content_columns"])
-    ),
+    st.tuples(st.just("case"), st.sampled_from([*FIELDS])),
     st.tuples(st.just("length"), st.integers(1, 40)),
     st.tuples(st.just("move"), st.tuples(st.integers(0, 20), st.integers(1, 16), st.booleans())),
     st.tuples(st.just("device"), st.integers(1, 2)),
@@ -164,31 +180,42 @@ CHANGES = st.one_of(
 NOT_EMPTY = cases(small=True, content=True).filter(lambda case: case.length > 0)
 
 
+def check_launches(arch, case, other, changes):
+    """Each call differs from the first in one thing, which a wrong key would overlook."""
+    with Gpu(arch).running() as gpu:
+        for kind, value in [(None, None), *changes, (None, None)]:
+            fields = {"case": {value: getattr(other, str(value), 0)}, "length": {kind: value}}
+            sample = Sample(dataclasses.replace(case, **fields.get(kind, {})))
+            if kind == "move":
+                move(sample, *value)
+            gpu.device, gpu.stream = (value if kind == x else 0 for x in ("device", "stream"))
+            with tf32(kind == "tf32" and value):
+                first, asked = gpu.record(sample), gpu.asked
+                again = gpu.record(sample)
+                assert gpu.asked == asked
+                with the_long_way():
+                    expected = gpu.record(sample)
+            assert gpu.asked - asked == len(expected[0]) >= 3
+            assert first == expected
+            assert again == expected
+
+
 @pytest.mark.sweep_after_first
 @pytest.mark.parametrize("arch", [90, "gfx942"])
 def test_the_short_way_launches_what_tritons_launcher_would(arch):
     @settings(max_examples=settings().max_examples // 3)
     @given(NOT_EMPTY, NOT_EMPTY, st.lists(CHANGES, min_size=4, max_size=8))
     def check(case, other, changes):
-        # Each call differs from the first in one thing, which a wrong key would overlook.
-        with Gpu(arch).running() as gpu:
-            for kind, value in [(None, None), *changes, (None, None)]:
-                fields = {"case": {value: getattr(other, str(value), 0)}, "length": {kind: value}}
-                sample = Sample(dataclasses.replace(case, **fields.get(kind, {})))
-                if kind == "move":
-                    move(sample, *value)
-                gpu.device, gpu.stream = (value if kind == x else 0 for x in ("device", "stream"))
-                with tf32(kind == "tf32" and value):
-                    first, asked = gpu.record(sample), gpu.asked
-                    again = gpu.record(sample)
-                    assert gpu.asked == asked
-                    with the_long_way():
-                        expected = gpu.record(sample)
-                assert gpu.asked - asked == len(expected[0]) >= 3
-                assert first == expected
-                assert again == expected
+        check_launches(arch, case, other, changes)
 
     check()
+
+
+def test_the_short_way_sees_each_change_that_chance_may_leave_out():
+    case = Case(20, (3, 3), global_share=0.2, bias_reach=2, layouts=("heads",))
+    changes = [("case", name) for name in FIELDS] + [("device", 1), ("stream", 1), ("tf32", True)]
+    changes += [("move", (0, 1, False)), ("move", (0, 16, True))]
+    check_launches(90, case, Case(**FIELDS), changes)
 
 
 def step(length=20, **options):
