@@ -211,11 +211,13 @@ def test_the_short_way_launches_what_tritons_launcher_would(arch):
     check()
 
 
-def test_the_short_way_sees_each_change_that_chance_may_leave_out():
-    case = Case(20, (3, 3), global_share=0.2, bias_reach=2, layouts=("heads",))
+@pytest.mark.parametrize("arch", [90, "gfx942"])
+def test_the_short_way_sees_each_change_that_chance_may_leave_out(arch):
+    case = Case(20, (3, 3), size=20, global_share=0.2, bias_reach=2, layouts=("heads",))
     changes = [("case", name) for name in FIELDS] + [("device", 1), ("stream", 1), ("tf32", True)]
-    changes += [("move", (0, 1, False)), ("move", (0, 16, True))]
-    check_launches(90, case, Case(**FIELDS), changes)
+    # With one more token, the heads' stride is no multiple of 16.
+    changes += [("length", 21), ("move", (0, 1, False)), ("move", (0, 16, True))]
+    check_launches(arch, case, Case(**FIELDS), changes)
 
 
 def step(length=20, **options):
