@@ -23,7 +23,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         patched, inputs = lfattn.patch(copy.deepcopy(stock)), encoders.text(base, length)
         encoders.checked_difference(model_type, patched(**inputs)[0], stock(**inputs)[0])
         timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs)}
-        results[f"{model_type}, {length} tokens"] = turns.in_turn(timers, 2 * rounds)
+        results[f"{model_type}, {length} tokens"] = turns.in_turn(timers, 8 * rounds)
     return results
 
 
