@@ -29,6 +29,11 @@ def readable(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
+def is_wrapped(x: Tensor) -> bool:
+    """By torch.func, so that it has no memory of its own, and `vmap` may have batched it."""
+    return torch.func.debug_unwrap(x, recurse=False) is not x
+
+
 def head_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     _, heads, length, width = shape
     if like.stride(1) < like.stride(2):

@@ -9,16 +9,16 @@ import functools
 import mmap
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from lfattn.core.layout import is_wrapped
 
 SMALLEST = 2**22  # bytes; so many always hold a whole huge page
 
 
 def prefer_huge(x: Tensor) -> Tensor:
     """For a new tensor that is about to be written whole. Only advice, so it can't fail."""
-    has_memory = x.is_cpu and torch.func.debug_unwrap(x, recurse=False) is x  # not so under `vmap`
-    if has_memory and x.nbytes >= SMALLEST and hasattr(mmap, "MADV_HUGEPAGE"):
+    if x.is_cpu and not is_wrapped(x) and x.nbytes >= SMALLEST and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -x.data_ptr() % mmap.PAGESIZE
         _madvise()(x.data_ptr() + skip, x.nbytes - skip, mmap.MADV_HUGEPAGE)
     return x

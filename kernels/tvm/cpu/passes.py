@@ -59,8 +59,8 @@ def forward(call: Call) -> Result:
         launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS, *content), heads)
         return result
 
-    num_splits = batch * -(-length // inputs.split_length)
-    shape = (num_splits, heads, tokens.globals.positions.shape[1])
+    batch_splits = batch * -(-length // inputs.split_length)
+    shape = (batch_splits, heads, tokens.globals.positions.shape[1])
     partial_out, partial_lse = lse.new_zeros(*shape, out.shape[3]), lse.new_full(shape, -math.inf)
     for each in _launches(call, inputs):
         launch.run(kernel, each, (out, lse, partial_out, partial_lse, *content), heads)
@@ -75,8 +75,8 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
     given = [readable(x) for x in (out, grad_out, lse)]
     given.append(_NO_ROWS if grad_lse is None else readable(grad_lse))
     inputs = _inputs(call, tokens, kv_heads, backward=True)
-    num_splits = batch * -(-length // inputs.split_length)
-    partial_bias = lse.new_zeros(num_splits, *inputs.bias.shape) if wants_bias else _NO_ROWS
+    batch_splits = batch * -(-length // inputs.split_length)
+    partial_bias = lse.new_zeros(batch_splits, *inputs.bias.shape) if wants_bias else _NO_ROWS
     grads = QKV(*map(_empty_gradient, call.qkv))
     global_grads = call.global_qkv and QKV(*map(_empty_gradient, call.global_qkv))
     # The kernel writes all but these.
@@ -88,7 +88,7 @@ def backward(call: Call, upstream: Upstream) -> Gradients:
         if tokens.globals is None:
             return _NO_PARTIAL
         count = tokens.globals.positions.shape[1]
-        return lse.new_zeros(num_splits, like.shape[1], count, like.shape[3])
+        return lse.new_zeros(batch_splits, like.shape[1], count, like.shape[3])
 
     # Each gradient in which global tokens have partial sums, and those sums.
     merged = [(x, partial(x)) for x in ((global_grads or grads).query, grads.key, grads.value)]

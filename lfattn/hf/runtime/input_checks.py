@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lfattn.backends.common import capture
 from lfattn.core import torch_private
 from lfattn.core.call import Masks
+from lfattn.core.layout import is_wrapped
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import OTHER_PATCHES, State, active_adapters, other_patch
 from lfattn.hf.runtime.subclass import Inputs
@@ -226,8 +227,7 @@ def on_gpu(x: Tensor) -> bool:
 def can_read(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or is_jit_tracing():
         return False
-    # `vmap` may have batched a tensor that torch.func has wrapped.
-    if type(x) is not Tensor or torch.func.debug_unwrap(x, recurse=False) is not x:
+    if type(x) is not Tensor or is_wrapped(x):
         return False
     return not (x.is_meta or (on_gpu(x) and torch.cuda.is_current_stream_capturing()))
 
