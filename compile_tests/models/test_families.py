@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
+from lfattn.hf.models import relative_bias
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -215,3 +216,14 @@ def test_a_model_built_around_a_patched_encoder_is_saved_with_the_patch(tmp_path
     model.eval().save_pretrained(tmp_path)
     inputs = tokens(100)
     assert_close(lfattn.from_pretrained(tmp_path).encoder(**inputs)[0], model.encoder(**inputs)[0])
+
+
+def test_mpnet_trains_after_its_first_call_was_in_inference_mode():
+    relative_bias._kept_buckets.cache_clear()
+    stock, inputs = tiny("mpnet"), tokens(12)
+    model = lfattn.patch(tiny("mpnet"))
+    with torch.inference_mode():
+        model(**inputs)
+    for each in (stock, model):
+        each(**inputs)[0][0, :, 0].sum().backward()
+    assert_close(*(x.encoder.relative_attention_bias.weight.grad for x in (model, stock)))

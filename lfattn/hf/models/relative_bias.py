@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from lfattn.core.first_use import shielded
 from lfattn.hf.models.own_attention import self_attention
 from lfattn.hf.runtime.attention import Weights
+from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:
@@ -37,9 +41,20 @@ def older_t5(module: T5Attention, inputs: Inputs, _: Stock) -> tuple[Tensor | We
 
 
 def mpnet(module: MPNetEncoder, inputs: Inputs, _: Stock) -> Tensor:
-    offset = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=inputs["x"].device)
-    bias: Tensor = module.relative_attention_bias(module.relative_position_bucket(offset))
+    x, bucket = inputs["x"], module.relative_position_bucket
+    buckets = _kept_buckets(bucket) if x.is_cpu and can_read(x) else _buckets(bucket, x.device)
+    bias: Tensor = module.relative_attention_bias(buckets)
     return bias.T
+
+
+def _buckets(bucket: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+    return bucket(torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=device))
+
+
+@functools.lru_cache(maxsize=1)
+def _kept_buckets(bucket: Callable[[Tensor], Tensor]) -> Tensor:
+    """They depend on no weight, and their twenty small ops would show in a short query's time."""
+    return shielded(lambda: _buckets(bucket, torch.device("cpu")))
 
 
 def longt5(

@@ -46,6 +46,7 @@ def attend(
 ) -> tuple[Tensor, Weights]:
     """(B, H, N, D) in, (B, N, H, D) out. `s_aux` holds each head's sink."""
     call, layer = current_call(), layers_of(module).get(lfattn_run or 0)
+    family = call.state.family
     call.note_attention()
     _check_keywords(module, call, lfattn_global_qkv, lfattn_run, others)
     if layer is None:
@@ -54,23 +55,23 @@ def attend(
             "pattern. Call lfattn.patch(model) again."
         )
     # By its shape, since an untrained bias may be zero, and so pass the trial run.
-    for x in () if call.state.family.vouches else (attention_mask, position_bias):
+    for x in () if family.vouches else (attention_mask, position_bias):
         if isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] > 1:
             raise OtherAttentionError("it adds a bias of its own for every pair of tokens")
     layout = call.layout_at(query, attention_mask, others.get("cu_seq_lens_q"))
     masks = _on(query.device, layout.masks if call.unpadded is None else call.unpadded.masks)
-    pattern, family = None if layout.is_full else layer.pattern, call.state.family
+    pattern = None if layout.is_full else layer.pattern
     special = None if pattern is None else lfattn_global_qkv
-    if pattern is None or not layer.has_globals:
-        masks = masks._replace(global_attention_mask=None)
     has_choice = call.across_ranks is None and not call.wants_weights
     table = position_bias if isinstance(position_bias, Tensor) else None
     other_bias = position_bias if table is None else None
-    plain = all(x is None for x in (pattern, masks.segment_ids, softcap, s_aux, other_bias))
+    plain = pattern is masks.segment_ids is softcap is s_aux is other_bias is None
     if has_choice and plain and fast_paths.prefers_sdpa(query, table, family):
         out = fast_paths.sdpa(QKV(query, key, value), masks.attention_mask, table, dropout, scaling)
         return out.transpose(1, 2), None
 
+    if pattern is None or not layer.has_globals:
+        masks = masks._replace(global_attention_mask=None)
     reach, apart = 0, None
     if isinstance(position_bias, OffsetBias | PairBias):
         reach = clamped(query.shape[2] - 1, 0, _reach(call, layout, pattern, position_bias))
@@ -142,13 +143,13 @@ def _check_keywords(
     module: nn.Module, call: EncoderCall, global_qkv: object, run: int | None, others: Inputs
 ) -> None:
     """transformers must pass our keywords on, and bring none of its own that we would ignore."""
-    state = call.state
-    lost = run is None and state.family.schedule is not None
-    if global_qkv is None and state.added_projections:
+    family = call.state.family
+    lost = run is None and family.schedule is not None
+    if global_qkv is None and call.state.added_projections:
         lost |= any(name.endswith("_global") for name, _ in module.named_children())
     if lost:
         raise changed("transformers", f"A {type(module).__name__} didn't get lfattn's keywords")
-    is_ours = (state.family.vouches or not state.family.text) and not call.is_foreign
+    is_ours = (family.vouches or not family.text) and not call.is_foreign
     for name, x in others.items() if is_ours else ():
         is_term = x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
         if is_term and name not in call.inputs and module.__module__.startswith("transformers."):

@@ -24,7 +24,7 @@ _NAMES = (
 def names_in(module: nn.Module) -> tuple[str, ...]:
     """The attributes that hold its projections; none if they go by other names."""
     for names in _NAMES:
-        if all(hasattr(module, name) for name in names):
+        if hasattr(module, names[0]) and all(hasattr(module, name) for name in names[1:]):
             return names
     return ()
 
@@ -50,8 +50,10 @@ def adapt_too(adapter_config: object, module: nn.Module) -> None:
         settings["target_modules"] = {*targets, *copies}
 
 
-def project(module: nn.Module, hidden: Tensor, suffix: str = "") -> list[Tensor]:
-    parts = [getattr(module, name + suffix)(hidden) for name in names_in(module)]
+def project(
+    module: nn.Module, hidden: Tensor, suffix: str = "", names: tuple[str, ...] = ()
+) -> list[Tensor]:
+    parts = [getattr(module, name + suffix)(hidden) for name in names or names_in(module)]
     parts = parts if len(parts) == 3 else list(parts[0].chunk(3, -1))
     size = parts[0].shape[-1] // head_count(module)
     return [split_heads(x, x.shape[-1] // size) for x in parts]
