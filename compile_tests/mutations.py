@@ -163,13 +163,19 @@ PARTS = {
         ("question's rows reused", "lfattn/hf/runtime/positions.py", "period * 3 // 4", "0"),
     ),
     "slices": (
-        ["compile_tests/models/test_feed_forward.py"],
-        ("hooks ignored", "lfattn/hf/runtime/feed_forward.py", " and is_plain(x)", ""),
+        ["compile_tests/models/test_slices.py"],
+        ("hooks ignored", "lfattn/hf/runtime/slices.py", " and is_plain(x)", ""),
         (
             "out of order",
-            "lfattn/hf/runtime/feed_forward.py",
+            "lfattn/hf/runtime/slices.py",
             "places[1:], others",
-            "places[1:], [x.flip(1) for x in others]",
+            "places[1:], others[::-1]",
+        ),
+        (
+            "positions counted in each slice",
+            "lfattn/hf/runtime/slices.py",
+            'and "position_ids" not in tensors',
+            "and False",
         ),
     ),
     "saving": (

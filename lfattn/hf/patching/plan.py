@@ -12,9 +12,9 @@ from lfattn.hf.patching import entries, layers, offload
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import (
     config_view,
-    feed_forward,
     forward,
     projections,
+    slices,
     subclass,
     table_rows,
     unpadding,
@@ -80,7 +80,7 @@ class PatchPlan:
             getattr(target.model, "peft_config", {}).values() if any(self.projections) else ()
         ):
             projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
-        feed_forward.prepare(target.encoder)
+        slices.prepare(target.encoder)
         for module in self.unpadded:
             subclass.extend(module, {"forward": unpadding.around_layer})
         if family.table is not None:

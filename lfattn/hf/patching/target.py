@@ -193,7 +193,7 @@ class Target:
     def check_unwrapped(self) -> None:
         touched = {self.model, self.encoder, *self.attention}
         for module in (self.model, *self.encoder.modules()):
-            is_ours = module in touched or subclass.arounds(module) - subclass.OPTIONAL
+            is_ours = module in touched or subclass.arounds(module) - set(subclass.OPTIONAL)
             if is_ours and not subclass.can_extend(module):
                 name = type(module).__name__
                 raise self.refusal(f"another library has wrapped its {name}. Patch it before that")

@@ -21,7 +21,7 @@ _VALUES = {
 ROLES = {
     "encoder": f"{_RUNTIME}.forward:around_encoder",
     "head": f"{_RUNTIME}.forward:around_head",
-    "feed-forward": f"{_RUNTIME}.feed_forward:in_slices",
+    "feed-forward": f"{_RUNTIME}.slices:in_slices",
     "global projections": f"{_RUNTIME}.projections:around_attention",
     "position table": f"{_RUNTIME}.table_rows:around_lookup",
     "torch attention": f"{_RUNTIME}.multihead:around_attention",

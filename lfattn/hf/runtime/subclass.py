@@ -22,7 +22,7 @@ _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 # Those now alive that have been extended. A config doesn't know its model, which is found here.
 EXTENDED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-OPTIONAL: set[Callable[..., object]] = set()
+OPTIONAL: dict[Callable[..., object], Callable[..., bool]] = {}
 
 
 class Signature(NamedTuple):
@@ -53,10 +53,17 @@ def once_each(function: _Function) -> _Function:
     return cast(_Function, functools.cache(function))
 
 
-def optional(around: _Function) -> _Function:
-    """For an `Around` that changes no result, and so may give way to other code."""
-    OPTIONAL.add(around)
-    return around
+def optional(applies: Callable[..., bool]) -> Callable[[_Function], _Function]:
+    """For an `Around` that changes no result, and so may give way to other code.
+
+    It is skipped, at little cost, unless `applies` accepts the values of the arguments.
+    """
+
+    def register(around: _Function) -> _Function:
+        OPTIONAL[around] = applies
+        return around
+
+    return register
 
 
 def extend(
@@ -206,12 +213,14 @@ def _method(cls: type, name: str, around: Around, keywords: tuple[str, ...]) -> 
     positional = tuple(p.name for p in parameters[1:] if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
     # In a tuple, since a fingerprint of `method` would take in all that a bare function uses.
-    functions, is_optional = (original, around), around in OPTIONAL
+    functions = original, around, OPTIONAL.get(around)
 
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
-        original, around = functions
-        if is_optional and getattr(cls, name) is not original:  # replaced on the stock class
-            return getattr(cls, name)(self, *args, **kwargs)
+        original, around, applies = functions
+        if applies is not None:
+            current = getattr(cls, name)  # which may have been replaced on the stock class
+            if current is not original or not applies(*args, *kwargs.values()):
+                return current(self, *args, **kwargs)
         by_position = dict(zip(positional, args, strict=False))
         for given in kwargs:
             if given in by_position:

@@ -1,4 +1,4 @@
-"""On a long input, does the feed-forward run in slices, and only where nobody could tell?"""
+"""On a long input, do token-wise parts run in slices, and only where nobody could tell?"""
 
 import copy
 import functools
@@ -31,12 +31,21 @@ class WideProducts(TorchFunctionMode):
         return result
 
 
+class Norms(WideProducts):
+    """Notes the tokens in each layer norm, which ends the embeddings and both halves of a layer."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.layer_norm:
+            self.tokens.append(args[0].shape[:-1].numel())
+        return function(*args, **kwargs or {})
+
+
 def patched(model_type="bert", **options):
     return lfattn.patch(tiny(model_type), window=8, max_length="any", **options)
 
 
-def run(model, inputs):
-    with torch.no_grad(), WideProducts() as seen:
+def run(model, inputs, watch=WideProducts):
+    with torch.no_grad(), watch() as seen:
         out = model(**inputs)[0]
     return out, max(seen.tokens)
 
@@ -48,6 +57,50 @@ def test_slices_give_the_same_outputs(model_type):
     found, most = run(model, inputs)
     assert most <= 1024
     assert_close(found, whole)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["bert", "camembert", "electra", "longformer", "mpnet", "roberta", "xlm-roberta"]
+)
+def test_embeddings_are_sliced_with_each_tokens_own_position(model_type):
+    model, inputs = patched(model_type), tokens(LENGTH)
+    with torch.no_grad(), Norms() as seen:
+        found = model(**inputs)[0]
+    assert seen.tokens[0] <= 1024
+    assert_close(found, model(**inputs)[0])
+
+
+@pytest.mark.parametrize("given", ["inputs_embeds", "position_ids", "token_type_ids"])
+def test_no_norm_of_bert_takes_a_whole_long_input(given):
+    model, inputs = patched(), tokens(LENGTH)
+    inputs[given] = {
+        "inputs_embeds": torch.randn(2, LENGTH, 32),
+        "position_ids": torch.randperm(LENGTH)[None],  # shared by the batch
+        "token_type_ids": torch.randint(2, (2, LENGTH)),
+    }[given]
+    if given == "inputs_embeds":
+        del inputs["input_ids"]
+    found, most = run(model, inputs, Norms)
+    assert most <= 1024
+    assert_close(found, model(**inputs)[0])
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+def test_embeddings_that_count_their_own_positions_are_left_whole(model_type):
+    model = lfattn.patch(tiny(model_type, max_position_embeddings=LENGTH + 2), window=8)
+    inputs = tokens(LENGTH)
+    assert_close(run(model, inputs)[0], model(**inputs)[0])
+
+
+@pytest.mark.parametrize("model_type", ["mobilebert", "esm"])
+def test_embeddings_that_look_across_tokens_are_left_whole(model_type):
+    settings = {"token_dropout": True, "mask_token_id": 5} if model_type == "esm" else {}
+    model = lfattn.patch(tiny(model_type, **settings), window=8, max_length="any")
+    inputs, seen = tokens(LENGTH), []
+    model.embeddings.register_forward_hook(lambda module, args, out: seen.append(out))
+    run(model, inputs)
+    model(**inputs)
+    assert torch.equal(*seen)
 
 
 def test_with_unpadding_and_after_a_copy_a_pickle_or_unpatching():
