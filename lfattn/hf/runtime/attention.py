@@ -65,7 +65,7 @@ def attend(
     has_choice = call.across_ranks is None and not call.wants_weights
     table = position_bias if isinstance(position_bias, Tensor) else None
     other_bias = position_bias if table is None else None
-    plain = pattern is masks.segment_ids is softcap is s_aux is other_bias is None
+    plain = all(x is None for x in (pattern, masks.segment_ids, softcap, s_aux, other_bias))
     if has_choice and plain and fast_paths.prefers_sdpa(query, table, family):
         out = fast_paths.sdpa(QKV(query, key, value), masks.attention_mask, table, dropout, scaling)
         return out.transpose(1, 2), None
