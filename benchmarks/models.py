@@ -19,7 +19,7 @@ from lfattn.core.table import format_table
 @torch.no_grad()
 def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
     """`settings` go into each model's config."""
-    rounds, settings = max(rounds // 2, 3), {"num_hidden_layers": 3} | settings
+    settings = {"num_hidden_layers": 3} | settings
     return {
         "Longformer, 2 global tokens": _longformer(base, rounds, settings),
         "ModernBERT": _beside_stock(

@@ -22,7 +22,7 @@ PASSES = ("forward", "training")  # training is forward and backward
 CANNOT = (NotImplementedError, lfattn.BackendError, torch.OutOfMemoryError)
 Step = Callable[[], Sequence[Tensor]]
 # A quick step is the more easily disturbed, so it gets several turns in a round.
-SECONDS_PER_ROUND, MOST_TURNS = 0.5, 8
+SECONDS_PER_ROUND, MOST_TURNS = 0.5, 20
 
 
 class Entry(NamedTuple):

@@ -13,17 +13,18 @@ from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
 _POSITIONS = {"bert": 512, "mpnet": 514, "deberta-v2": 512}
+_TURNS = {12: 64, 128: 16, 512: 8}  # in each round, by tokens
 
 
 @torch.no_grad()
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
     results = {}
-    for (model_type, size), length in itertools.product(_POSITIONS.items(), (12, 128, 512)):
+    for (model_type, size), (length, each) in itertools.product(_POSITIONS.items(), _TURNS.items()):
         stock = encoders.build(model_type, base, num_hidden_layers=2, max_position_embeddings=size)
         patched, inputs = lfattn.patch(copy.deepcopy(stock)), encoders.text(base, length)
         encoders.checked_difference(model_type, patched(**inputs)[0], stock(**inputs)[0])
         timers = {"patched": timer(patched, inputs), "stock": timer(stock, inputs)}
-        results[f"{model_type}, {length} tokens"] = turns.in_turn(timers, 8 * rounds)
+        results[f"{model_type}, {length} tokens"] = turns.in_turn(timers, each * rounds)
     return results
 
 

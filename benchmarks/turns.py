@@ -23,6 +23,7 @@ def time_cell(seconds: Seconds) -> str:
 
 
 def ratio_cell(other: Seconds, ours: Seconds) -> str:
-    """The median of the rounds' ratios, with the lowest and the highest."""
+    """The ratio of the medians, with the lowest and the highest of a single round."""
     ratios = [a / b for a, b in zip(other, ours, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = statistics.median(other) / statistics.median(ours)
+    return f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

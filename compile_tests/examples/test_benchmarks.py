@@ -91,7 +91,7 @@ def test_quick_steps_get_more_turns_and_only_a_peers_fastest_variant(monkeypatch
     monkeypatch.setattr(race, "checked", lambda field: runners)
     medians = race.race(race.entries(TINY, [contenders.PLAIN_SDPA]), 2)["forward"]
     assert medians == pytest.approx({"quick": 0.01, "peer": 0.125, "slow": 3.0})
-    assert taken == {0.01: 16, 0.2: 2, 0.125: 8, 3.0: 2}
+    assert taken == {0.01: 40, 0.2: 2, 0.125: 8, 3.0: 2}
 
 
 def test_the_cpu_kernels_scratch_is_less_than_a_query():
