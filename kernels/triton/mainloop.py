@@ -50,7 +50,7 @@ class Edge(NamedTuple):
     width: Any  # (tile_m,) uint32
 
 
-class Tile(NamedTuple):
+class ColumnTile(NamedTuple):
     """The columns of one step. Just one of `allowed` and `edge` is not None."""
 
     position: Any  # (tile_n,), never decreasing
@@ -185,7 +185,9 @@ def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, co
             position = first + tl.minimum(index, count - 1) * dilation
             valid = (index < count) & is_real(program, position, config)
             allowed = _within(tl.where(valid, position, -1), low, high)
-            state = step_fn(state, context, program, Tile(position, valid, allowed, None), config)
+            state = step_fn(
+                state, context, program, ColumnTile(position, valid, allowed, None), config
+            )
         count = tl.where(holes, 0, count)
 
     unmasked_start = tl.cdiv(
@@ -204,7 +206,7 @@ def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, co
         start = number * config.tile_n
         position = first + tl.minimum(start + tl.arange(0, config.tile_n), count - 1) * dilation
         edge = Edge((number < unmasked_start) | (number >= unmasked_stop), begin - start, width)
-        state = step_fn(state, context, program, Tile(position, None, None, edge), config)
+        state = step_fn(state, context, program, ColumnTile(position, None, None, edge), config)
     return state
 
 
@@ -297,5 +299,5 @@ def loop_over_globals(
         if band_dilation is not None:
             same_residue = position % band_dilation == rows.first % band_dilation
             allowed &= ~_within(tl.where(same_residue, position, -1), band_low, band_high)
-        state = step_fn(state, context, program, Tile(position, None, allowed, None), config)
+        state = step_fn(state, context, program, ColumnTile(position, None, allowed, None), config)
     return state

@@ -87,7 +87,7 @@ def _load(head, tokens, dim: tl.constexpr, padded_dim: tl.constexpr):
 
 @triton.jit
 def load_qk(head, tokens, config: tl.constexpr):
-    """(tokens, padded_head_dim) for `Rows` or a `Tile`. Zeros past `head_dim` and if not valid."""
+    """(tokens, padded_head_dim) for `Rows` or a `ColumnTile`. 0 past `head_dim`, or if invalid."""
     return _load(head, tokens, config.head_dim, config.padded_head_dim)
 
 
