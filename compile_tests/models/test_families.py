@@ -227,3 +227,12 @@ def test_mpnet_trains_after_its_first_call_was_in_inference_mode():
     for each in (stock, model):
         each(**inputs)[0][0, :, 0].sum().backward()
     assert_close(*(x.encoder.relative_attention_bias.weight.grad for x in (model, stock)))
+
+
+def test_mpnet_follows_buckets_of_the_users_that_change():
+    stock, inputs, farthest = tiny("mpnet"), tokens(), [128]
+    model, bucket = lfattn.patch(tiny("mpnet")), stock.encoder.relative_position_bucket
+    for each in (stock, model):
+        each.encoder.relative_position_bucket = lambda x, **_: bucket(x, max_distance=farthest[0])
+    for farthest[0] in (128, 16):
+        assert_close(model(**inputs)[0], stock(**inputs)[0], **CLOSE)

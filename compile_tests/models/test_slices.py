@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import lfattn
 from benchmarks.memory import peak_of
 from compile_tests.support.models import tiny, tokens
+from lfattn.hf.runtime import subclass
 
 LENGTH, WIDE = 2311, 48  # a prime, and the tiny models' feed-forward
 
@@ -200,6 +201,36 @@ def test_a_method_that_is_replaced_after_patching_runs_on_every_token(monkeypatc
     monkeypatch.setattr(cls, "feed_forward_chunk", replaced)
     run(model, tokens(LENGTH))
     assert shapes == [(2, LENGTH)] * 2
+
+
+@pytest.mark.parametrize(
+    "path, name",
+    [
+        ("embeddings", "forward"),
+        ("encoder.layer.0.attention.output", "forward"),
+        ("encoder.layer.0", "feed_forward_chunk"),
+    ],
+)
+def test_a_method_that_was_wrapped_on_its_class_runs_on_every_token(monkeypatch, path, name):
+    stored, cls = pickle.dumps(patched()), type(tiny("bert").get_submodule(path))
+    stock, inputs = getattr(cls, name), tokens(LENGTH)
+
+    @functools.wraps(stock)
+    def centred(*args, **kwargs):
+        out = stock(*args, **kwargs)
+        return out - out.mean(1, keepdim=True)
+
+    monkeypatch.setattr(cls, name, centred)
+    uncached = subclass._subclass.__wrapped__  # as in a new process
+    monkeypatch.setattr(subclass, "_subclass", uncached)
+    for model in (patched(), pickle.loads(stored)):
+        assert_close(run(model, inputs)[0], model(**inputs)[0])
+
+
+def test_a_module_of_torchs_that_mixes_tokens_is_left_whole():
+    model, inputs = patched(), tokens(LENGTH)
+    model.embeddings.dropout = torch.nn.AvgPool2d((3, 1), 1, (1, 0)).eval()
+    assert_close(run(model, inputs)[0], model(**inputs)[0])
 
 
 def test_short_documents_are_left_whole():

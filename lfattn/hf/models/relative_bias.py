@@ -13,6 +13,7 @@ from lfattn.core.first_use import shielded
 from lfattn.hf.models.own_attention import self_attention
 from lfattn.hf.runtime.attention import Weights
 from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.runtime.plain_modules import written_in
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def older_t5(module: T5Attention, inputs: Inputs, _: Stock) -> tuple[Tensor | We
 
 def mpnet(module: MPNetEncoder, inputs: Inputs, _: Stock) -> Tensor:
     x, bucket = inputs["x"], module.relative_position_bucket
-    buckets = _kept_buckets(bucket) if x.is_cpu and can_read(x) else _buckets(bucket, x.device)
+    can_keep = x.is_cpu and can_read(x) and written_in(bucket).startswith("transformers.")
+    buckets = _kept_buckets(bucket) if can_keep else _buckets(bucket, x.device)
     bias: Tensor = module.relative_attention_bias(buckets)
     return bias.T
 
@@ -51,7 +53,7 @@ def _buckets(bucket: Callable[[Tensor], Tensor], device: torch.device) -> Tensor
     return bucket(torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=device))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def _kept_buckets(bucket: Callable[[Tensor], Tensor]) -> Tensor:
     """They depend on no weight, and their twenty small ops would show in a short query's time."""
     return shielded(lambda: _buckets(bucket, torch.device("cpu")))

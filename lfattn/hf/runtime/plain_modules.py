@@ -23,6 +23,11 @@ _SHARED_HOOKS = [
 ]
 
 
+def written_in(function: object) -> str:
+    """Its module's name. Unlike `__module__`, this is not copied by `functools.wraps`."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
 def is_plain(module: nn.Module) -> bool:
     """Not hooked or offloaded, and with a weight that is neither quantised nor sharded."""
     if "forward" in vars(module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.input_checks import can_read
-from lfattn.hf.runtime.plain_modules import is_plain
+from lfattn.hf.runtime.plain_modules import is_plain, written_in
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.kernels.tvm.cpu.pages import prefer_huge
@@ -22,7 +22,11 @@ _EMBEDDINGS = {
     for x in ("Bert", "Camembert", "Electra", "Longformer", "MPNet", "Roberta", "XLMRoberta")
 }
 # Others may not treat each token alone: dynamic quantisation takes its scale from all of them.
-_KNOWN = ("transformers.models.", "transformers.activations", "torch.nn.modules.")
+_KNOWN = ("transformers.models.", "transformers.activations")
+_KNOWN_IN_TORCH = {
+    *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.Sequential, nn.ModuleList),
+    *(nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh),
+}
 _SLICED_FROM = 2048  # tokens in a row of the batch, past which slices are taken
 # Tokens in a slice. A GPU needs many, to outlast the launches.
 _CPU_SLICE, _GPU_SLICE = 1024, 32768
@@ -39,10 +43,10 @@ def _method_to_slice(module: nn.Module) -> str | None:
     adds_and_norms = cls.__name__.endswith("SelfOutput") and hasattr(module, "LayerNorm")
     is_whole = adds_and_norms or cls.__name__ in _EMBEDDINGS
     for name in ("forward",) if is_whole else _FEED_FORWARDS:
-        if method := getattr(cls, name, None):
-            names, _, is_foreign = subclass.signature_of(method)
+        if written_in(getattr(cls, name, None)).startswith("transformers."):
+            names = subclass.signature_of(getattr(cls, name)).names
             # I-BERT's take and return scaling factors too.
-            if not is_foreign and ("position_ids" in names or len(names) == 1 + adds_and_norms):
+            if "position_ids" in names or len(names) == 1 + adds_and_norms:
                 return name
     return None
 
@@ -86,6 +90,8 @@ def in_slices(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
     """And no hook would see the slices."""
+    if _method_to_slice(layer) is None:  # a pickle may be opened where its class has been changed
+        return False
     parts = (x for x in layer.children() if not any(map(layers_of, x.modules())))
     modules = [x for part in parts for x in part.modules()]
     if any(x.training for x in (layer, *modules)):
@@ -97,8 +103,10 @@ def _treats_tokens_alone(layer: nn.Module) -> bool:
 
 def _is_known(module: nn.Module) -> bool:
     """By where its `forward` was written, too, since that can be replaced on the class."""
-    written_in = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return type(module).__module__.startswith(_KNOWN) and written_in.startswith(_KNOWN)
+    cls = type(module)
+    if cls in _KNOWN_IN_TORCH:
+        return written_in(cls.forward).startswith("torch.nn.modules.")
+    return cls.__module__.startswith(_KNOWN) and written_in(cls.forward).startswith(_KNOWN)
 
 
 def _holds_a_function(module: nn.Module) -> bool:
