@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.runtime.input_checks import can_read, is_jit_tracing
 from lfattn.hf.runtime.plain_modules import is_plain, written_in
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
@@ -53,14 +53,13 @@ def _method_to_slice(module: nn.Module) -> str | None:
 
 def _are_long(*arguments: object) -> bool:
     """Whether this is eager inference on long (B, N) ids or (B, N, D) states."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_tracing():
         return False
     is_long = False
     for x in arguments:
         if isinstance(x, Tensor):
             length = x.shape[1] if x.dim() == 2 + x.is_floating_point() else 0
-            # In a trace, a size is a tensor.
-            is_long = isinstance(length, int) and length > _SLICED_FROM and can_read(x)
+            is_long = length > _SLICED_FROM and can_read(x)
             if not is_long:
                 break
     return is_long
