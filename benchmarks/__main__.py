@@ -2,8 +2,12 @@
 
 import argparse
 import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -20,6 +24,7 @@ from benchmarks import (
     padding,
     record,
     scaling,
+    shapes,
     short,
 )
 from benchmarks.race import progress
@@ -28,6 +33,7 @@ from benchmarks.workload import Workload
 SUITES: dict[str, Any] = {
     "headline": headline,
     "features": features,
+    "shapes": shapes,
     "scaling": scaling,
     "limits": limits,
     "models": models,
@@ -39,6 +45,19 @@ SUITES: dict[str, Any] = {
     "distributed": distributed,
     "gpu": gpu,
 }
+# Whether glibc gives a peer's temporaries back, to be faulted in again, differs from run to run,
+# and can triple its time. In these suites it keeps them.
+_KEEP_MEMORY = ("headline", "shapes")
+_GLIBC_KEEPS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def _measure(name: str, base: Workload, rounds: int) -> Any:
+    """In a new process, so that no suite inherits another's heap."""
+    with (
+        mock.patch.dict(os.environ, _GLIBC_KEEPS if name in _KEEP_MEMORY else {}),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(SUITES[name].measure, base, rounds).result()
 
 
 def main() -> None:
@@ -62,7 +81,7 @@ def main() -> None:
     }
     for name in options.suites or [x for x in SUITES if can_run.get(x, True)]:
         progress(f"{name}: {SUITES[name].__doc__}")
-        results = SUITES[name].measure(base, options.rounds)
+        results = _measure(name, base, options.rounds)
         path = options.out / f"{name}-{device}-{base.dtype}.json"
         record.write(path, device, results)
         if name == "scaling":

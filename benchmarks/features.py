@@ -1,10 +1,10 @@
-"""No cliffs: what each feature costs, and other shapes beside the best plain PyTorch."""
+"""No cliffs: what each feature costs."""
 
 import dataclasses
 from typing import Any
 
-from benchmarks.contenders import BLOCKED_SDPA, PLAIN_SDPA, ours
-from benchmarks.race import PASSES, Entry, entries, progress, race
+from benchmarks.contenders import ours
+from benchmarks.race import PASSES, Entry, race
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
 
@@ -23,30 +23,13 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         "packed, 512 each": base.but(document=512),
         "one head, as many tokens": base.but(heads=1, length=length * base.heads),
     }
-    shapes = {
-        "window 32": base.but(window=32),
-        "blocks of 256": base.but(window=512, block=256),
-        "head size 32": base.but(size=32),
-        "head size 128": base.but(size=128),
-        "bfloat16": base.but(dtype="bfloat16"),
-        "float16": base.but(dtype="float16"),
-    }
-    # Where `fast_paths.py` should change from SDPA to the kernel.
-    for n in (length // 32, length // 16, length // 8, length // 4, length // 2):
-        shapes[f"full attention, {n} tokens"] = base.but(length=n, window=2 * n, globals=0)
     field = [Entry(name, ours("auto"), workload) for name, workload in features.items()]
-    results: dict[str, Any] = {
+    return {
         "workload": dataclasses.asdict(base),
         "features": race(field, rounds),
         "content": _content_bias(base, rounds),
-        "shapes": {},
+        "added_flops": features["64 globals"].flops / base.flops,
     }
-    results["added_flops"] = features["64 globals"].flops / base.flops
-    for name, workload in shapes.items():
-        progress(name)
-        peers = [PLAIN_SDPA] if workload.length <= workload.window // 2 else BLOCKED_SDPA
-        results["shapes"][name] = race(entries(workload, [ours("auto"), *peers]), rounds)
-    return results
 
 
 def _content_bias(base: Workload, rounds: int) -> dict[str, Any]:
@@ -70,15 +53,5 @@ def report(results: dict[str, Any]) -> str:
     for dtype, pair in results["content"].items():
         ratios = (f"{pair[x]['content'] / pair[x]['plain']:.2f}x" for x in PASSES)
         costs.append([f"ContentBias, {dtype}", *ratios])
-    shapes = [["", "peer", "forward", "peer's ratio", "forward + backward", "peer's ratio"]]
-    for name, seconds in results["shapes"].items():
-        lead, peer = seconds["forward"]
-        shapes.append([name, peer])
-        for times in seconds.values():
-            ratio = times[peer] / times[lead]
-            shapes[-1] += [
-                f"{1e3 * times[lead]:.3g} ms",
-                f"{ratio:.2f}x" + " (it wins)" * (ratio < 1),
-            ]
     added = f"64 globals have {results['added_flops']:.2f}x the FLOPs of the plain case."
-    return f"{format_table(costs)}\n\n{added}\n\n{format_table(shapes)}"
+    return f"{format_table(costs)}\n\n{added}"

@@ -19,6 +19,7 @@ from benchmarks import (
     padding,
     race,
     scaling,
+    shapes,
     speech,
 )
 from benchmarks.workload import Workload
@@ -63,6 +64,7 @@ def test_speech_scores_a_model_against_its_own_words(tmp_path):
 @pytest.mark.sweep
 def test_features_and_the_plot(monkeypatch, tmp_path):
     assert "dilation 4" in features.report(features.measure(TINY, 1))
+    assert "window 32" in shapes.report(shapes.measure(TINY, 1))
     monkeypatch.setattr(scaling, "LENGTHS", (64, 128))
     monkeypatch.setattr(scaling, "FLEX", contenders.DENSE_SDPA)
     results = scaling.measure(TINY, 1)
