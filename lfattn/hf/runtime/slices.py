@@ -4,6 +4,8 @@ The feed-forward's two wide activations are eight copies of the hidden states, w
 And any full-length intermediate is fresh memory from the system, which must be faulted in.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -40,15 +42,20 @@ def prepare(encoder: nn.Module) -> None:
 
 def _method_to_slice(module: nn.Module) -> str | None:
     cls = subclass.stock_class(type(module))
-    adds_and_norms = cls.__name__.endswith("SelfOutput") and hasattr(module, "LayerNorm")
-    is_whole = adds_and_norms or cls.__name__ in _EMBEDDINGS
-    for name in ("forward",) if is_whole else _FEED_FORWARDS:
-        if written_in(getattr(cls, name, None)).startswith("transformers."):
-            names = subclass.signature_of(getattr(cls, name)).names
-            # I-BERT's take and return scaling factors too.
-            if "position_ids" in names or len(names) == 1 + adds_and_norms:
-                return name
-    return None
+    if cls.__name__ in _EMBEDDINGS:
+        return "forward" if "position_ids" in _parameters(cls, "forward") else None
+    # By their count, since I-BERT's take and return scaling factors too.
+    if cls.__name__.endswith("SelfOutput") and hasattr(module, "LayerNorm"):
+        return "forward" if len(_parameters(cls, "forward")) == 2 else None
+    return next((name for name in _FEED_FORWARDS if len(_parameters(cls, name)) == 1), None)
+
+
+def _parameters(cls: type, name: str) -> Sequence[str]:
+    """Those of a method that transformers wrote. Any other has none."""
+    method = getattr(cls, name, None)
+    if method is None or not written_in(method).startswith("transformers."):
+        return ()
+    return subclass.signature_of(method).names
 
 
 def _are_long(*arguments: object) -> bool:
