@@ -168,8 +168,8 @@ PARTS = {
         (
             "out of order",
             "lfattn/hf/runtime/slices.py",
-            "places[1:], others",
-            "places[1:], others[::-1]",
+            "place.copy_(stock.run(some))",
+            "place.copy_(stock.run(some).flip(1))",
         ),
         (
             "positions counted in each slice",
