@@ -54,10 +54,9 @@ def merged_attention(
 def self_attention(
     module: nn.Module, hidden: Tensor, scaling: float | None = None, bias: Bias = None
 ) -> tuple[Tensor, Weights]:
-    names = projections.names_in(module)  # once, since it shows in the time of a short query
-    has_global = hasattr(module, names[0] + projections.SUFFIX)
+    has_global = projections.has_global(module)
     global_qkv = projections.for_global_rows(module, hidden) if has_global else None
-    qkv = projections.project(module, hidden, names=names)
+    qkv = projections.project(module, hidden)
     out, weights = merged_attention(
         module, *qkv, scaling=scaling, position_bias=bias, global_qkv=global_qkv
     )

@@ -50,10 +50,8 @@ def adapt_too(adapter_config: object, module: nn.Module) -> None:
         settings["target_modules"] = {*targets, *copies}
 
 
-def project(
-    module: nn.Module, hidden: Tensor, suffix: str = "", names: tuple[str, ...] = ()
-) -> list[Tensor]:
-    parts = [getattr(module, name + suffix)(hidden) for name in names or names_in(module)]
+def project(module: nn.Module, hidden: Tensor, suffix: str = "") -> list[Tensor]:
+    parts = [getattr(module, name + suffix)(hidden) for name in names_in(module)]
     parts = parts if len(parts) == 3 else list(parts[0].chunk(3, -1))
     size = parts[0].shape[-1] // head_count(module)
     return [split_heads(x, x.shape[-1] // size) for x in parts]
