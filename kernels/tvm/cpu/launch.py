@@ -45,13 +45,18 @@ def split_length(call: Call, heads: int, backward: bool, max_splits: int) -> int
     return min(max(-(-length // (wanted * unit)), 4) * unit, length)
 
 
+def batch_splits(inputs: Inputs) -> int:
+    """How many splits the whole batch has."""
+    batch, _, length, _ = inputs.query.shape
+    return int(batch * -(-length // inputs.split_length))
+
+
 def run(kernel: library.Kernel, inputs: Inputs, outputs: tuple[Any, ...], heads: int) -> None:
     batch, query_heads, length, head_dim = inputs.query.shape
     global_count = inputs.global_positions.shape[1]
-    tasks = batch * heads * -(-length // inputs.split_length)
     keys = min(inputs.left + inputs.right + inputs.block + 2 * global_count + 64, length)
     work = batch * query_heads * length * keys * head_dim
-    run_tasks(kernel, (*inputs, *outputs), tasks, work)
+    run_tasks(kernel, (*inputs, *outputs), heads * batch_splits(inputs), work)
 
 
 def run_tasks(kernel: library.Kernel, given: tuple[Any, ...], tasks: int, work: int) -> None:

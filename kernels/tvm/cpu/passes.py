@@ -49,7 +49,7 @@ def multiply(product: Product) -> None:
 
 
 def forward(call: Call) -> Result:
-    batch, heads, length, _ = call.qkv.query.shape
+    heads = call.qkv.query.shape[1]
     kernel, tokens = _kernel("forward", call), Tokens.of(call.masks)
     inputs = _inputs(call, tokens, heads, backward=False)
     content = _content(call) or ()
@@ -59,8 +59,7 @@ def forward(call: Call) -> Result:
         launch.run(kernel, inputs, (out, lse, _NO_PARTIAL, _NO_ROWS, *content), heads)
         return result
 
-    batch_splits = batch * -(-length // inputs.split_length)
-    shape = (batch_splits, heads, tokens.globals.positions.shape[1])
+    shape = (launch.batch_splits(inputs), heads, tokens.globals.positions.shape[1])
     partial_out, partial_lse = lse.new_zeros(*shape, out.shape[3]), lse.new_full(shape, -math.inf)
     for each in _launches(call, inputs):
         launch.run(kernel, each, (out, lse, partial_out, partial_lse, *content), heads)
@@ -69,13 +68,13 @@ def forward(call: Call) -> Result:
 
 
 def backward(call: Call, upstream: Upstream) -> Gradients:
-    batch, kv_heads, length, _ = call.qkv.key.shape
+    kv_heads = call.qkv.key.shape[1]
     kernel, tokens = _kernel("backward", call), Tokens.of(call.masks)
     (out, lse), grad_out, grad_lse, wants_bias = upstream
     given = [readable(x) for x in (out, grad_out, lse)]
     given.append(_NO_ROWS if grad_lse is None else readable(grad_lse))
     inputs = _inputs(call, tokens, kv_heads, backward=True)
-    batch_splits = batch * -(-length // inputs.split_length)
+    batch_splits = launch.batch_splits(inputs)
     partial_bias = lse.new_zeros(batch_splits, *inputs.bias.shape) if wants_bias else _NO_ROWS
     grads = QKV(*map(_empty_gradient, call.qkv))
     global_grads = call.global_qkv and QKV(*map(_empty_gradient, call.global_qkv))
