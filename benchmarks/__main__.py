@@ -47,7 +47,7 @@ SUITES: dict[str, Any] = {
 }
 # Whether glibc gives a peer's temporaries back, to be faulted in again, differs from run to run,
 # and can triple its time. In these suites it keeps them.
-_KEEP_MEMORY = ("headline", "shapes")
+_KEEP_MEMORY = ("headline", "shapes", "scaling")
 _GLIBC_KEEPS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
@@ -67,7 +67,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
-    parser.add_argument("--rounds", type=int, default=7, help="their median counts")
+    parser.add_argument("--rounds", type=int, default=7, help="the least in any suite")
     parser.add_argument("--out", type=Path, default=record.DATA, help="the folder for the data")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -26,8 +26,8 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     field = [Entry(name, ours("auto"), workload) for name, workload in features.items()]
     return {
         "workload": dataclasses.asdict(base),
-        "features": race(field, rounds),
-        "content": _content_bias(base, rounds),
+        "features": race(field, 2 * rounds),
+        "content": _content_bias(base, 2 * rounds),
         "added_flops": features["64 globals"].flops / base.flops,
     }
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import lfattn
 from benchmarks import timing
 from benchmarks.contenders import CUDNN, FLASH, FLEX, FLEX_64, LONGFORMER, ours
@@ -30,6 +32,7 @@ def workloads(base: Workload, lengths: Sequence[int] = (16384, 4096)) -> list[Wo
 def measure_one(workload: Workload, rounds: int) -> dict[str, Any]:
     progress(_label(dataclasses.asdict(workload)))
     field = entries(workload, (LEAD, *RIVALS))
+    torch.compiler.reset()  # or many workloads would reach Dynamo's limit on recompiles
     runners = checked(field)
     walls = median_times(runners, workload.device, rounds)
     times: dict[str, dict[str, Any]] = {which: {} for which in PASSES}

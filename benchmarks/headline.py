@@ -26,7 +26,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
         packed = square.to_mkldnn()
         linear = torch.nn.functional.linear
         products.append(Runner("forward", "product", "auto", lambda: [linear(packed, packed)]))
-    seconds = race(field, rounds, products)
+    seconds = race(field, 3 * rounds, products)
     return {
         "workload": dataclasses.asdict(base),
         "product_flops_per_second": 2 * side**3 / seconds["forward"].pop("product"),

@@ -69,10 +69,14 @@ def steps(contender: Contender, workload: Workload) -> dict[str, Step]:
 def race(
     field: Sequence[Entry], rounds: int, extras: Sequence[Runner] = ()
 ) -> dict[str, dict[str, float]]:
+    torch.compiler.reset()  # or many races would reach Dynamo's limit on recompiles
+    return fastest([*extras, *checked(field)], field[0].workload.device, rounds)
+
+
+def fastest(runners: Sequence[Runner], device: str, rounds: int) -> dict[str, dict[str, float]]:
     """The median seconds by pass and name; of several variants, the fastest one's."""
-    runners = [*extras, *checked(field)]
     found: dict[str, dict[str, float]] = {which: {} for which in PASSES}
-    times = median_times(runners, field[0].workload.device, rounds)
+    times = median_times(runners, device, rounds)
     for runner, seconds in zip(runners, times, strict=True):
         named = found[runner.which]
         named[runner.name] = min(named.get(runner.name, seconds), seconds)
@@ -81,7 +85,6 @@ def race(
 
 def checked(field: Sequence[Entry]) -> list[Runner]:
     """What can't run is left out, and said."""
-    torch.compiler.reset()  # or a long sweep would reach Dynamo's limit on recompiles
     runners = []
     expected: dict[Workload, Sequence[Tensor]] = {}
     for name, contender, workload in field:
@@ -125,8 +128,8 @@ def _further_turns(runners: Sequence[Runner], seconds: Sequence[float]) -> list[
     variants = defaultdict(list)
     for at, runner in enumerate(runners):
         variants[runner.which, runner.name].append(at)
-    fastest = [min(group, key=seconds.__getitem__) for group in variants.values()]
-    turns = {at: min(round(SECONDS_PER_ROUND / seconds[at]), MOST_TURNS) for at in fastest}
+    best = [min(group, key=seconds.__getitem__) for group in variants.values()]
+    turns = {at: min(round(SECONDS_PER_ROUND / seconds[at]), MOST_TURNS) for at in best}
     return [at for at, count in turns.items() for _ in range(1, count)]
 
 

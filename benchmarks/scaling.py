@@ -4,34 +4,43 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch._dynamo
+
 from benchmarks.contenders import BLOCKED_SDPA, DENSE_SDPA, FLEX, LONGFORMER, ours
 from benchmarks.memory import peak_memory
-from benchmarks.race import PASSES, entries, progress, race
+from benchmarks.race import PASSES, Runner, checked, entries, fastest, progress
 from benchmarks.workload import Workload
 from lfattn.backends.selection import NAMES
 from lfattn.core.table import format_table
 
 LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
-PATIENCE = 1.5  # seconds for a forward and backward, past which a contender tries no longer input
+PATIENCE = 1.1  # seconds for a forward and backward, past which a contender tries no longer input
 
 
+# FlexAttention is compiled for each length, and all of them stay in use.
+@torch._dynamo.config.patch(recompile_limit=8 * len(LENGTHS))  # type: ignore[untyped-decorator]
 def measure(base: Workload, rounds: int) -> list[dict[str, Any]]:
+    """Each round takes every length, so that a slow minute of the machine bends no curve."""
     contenders = [*map(ours, NAMES), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA]
-    results = []
+    runners: list[Runner] = []
+    results: list[dict[str, Any]] = []
     for length in LENGTHS:
         progress(f"{length} tokens")
         workload = base.but(length=length)
         field = entries(workload, contenders)
-        seconds = race(field, max(rounds // 2, 1))
-        field = [entry for entry in field if entry.name in seconds["forward"]]
-        results.append(
-            {
-                "workload": dataclasses.asdict(workload),
-                "seconds": seconds,
-                "bytes": peak_memory(field),
-            }
-        )
-        contenders = [x.contender for x in field if seconds["training"].get(x.name, 0) < PATIENCE]
+        passed = checked(field)
+        runners += [x._replace(name=f"{x.name} at {length}") for x in passed]
+        trial = fastest(passed, base.device, 1)
+        field = [entry for entry in field if entry.name in trial["forward"]]
+        peaks = peak_memory(field)
+        results.append({"workload": dataclasses.asdict(workload), "seconds": trial, "bytes": peaks})
+        contenders = [x.contender for x in field if trial["training"].get(x.name, 0) < PATIENCE]
+    seconds = fastest(runners, base.device, rounds)
+    for length, result in zip(LENGTHS, results, strict=True):
+        result["seconds"] = {
+            which: {name: seconds[which][f"{name} at {length}"] for name in names}
+            for which, names in result["seconds"].items()
+        }
     return results
 
 

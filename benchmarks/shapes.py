@@ -24,7 +24,7 @@ def measure(base: Workload, rounds: int) -> dict[str, Any]:
     for name, workload in shapes.items():
         progress(name)
         peers = [PLAIN_SDPA] if workload.length <= workload.window // 2 else BLOCKED_SDPA
-        results[name] = race(entries(workload, [ours("auto"), *peers]), rounds)
+        results[name] = race(entries(workload, [ours("auto"), *peers]), 2 * rounds)
     return results
 
 
