@@ -13,17 +13,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import lfattn
 from compile_tests.models.sweep import IS_OLDER
+from compile_tests.support.models import words
 from lfattn.hf.patching.entries import FORMAT_VERSION
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.storage import formats
 
+pytestmark = pytest.mark.filterwarnings("ignore:A text of .* tokens was cut")
+
 STORED = Path(__file__).parent / "checkpoints"
 FOLDERS = sorted(x.parent for x in STORED.glob("release-*/*/expected.safetensors"))
-ADAPTERS = sorted(x.parent for x in STORED.glob("release-*/adapters/*/adapter_config.json"))
+PICKLED = [x for x in FOLDERS if "wav2vec2" not in x.name]  # torch can't pickle its weight norm
+ADAPTERS = sorted(x.parent for x in STORED.glob("release-*/adapters*/*/adapter_config.json"))
+TORCH_ENCODERS = sorted(STORED.glob("release-*/torch/*"))
 TEXTS = [" ".join(f"w{i}" for i in range(words)) for words in (90, 30)]
 
 
@@ -39,8 +44,10 @@ def name_of(folder):
 
 
 def load(folder):
-    is_sentence_model = (folder / "modules.json").exists()
-    kind = SentenceTransformer if is_sentence_model else None
+    kind = None
+    if (file := folder / "config_sentence_transformers.json").exists():
+        is_cross = json.loads(file.read_text())["model_type"] == "CrossEncoder"
+        kind = CrossEncoder if is_cross else SentenceTransformer
     return lfattn.from_pretrained(folder, model_class=kind)
 
 
@@ -48,16 +55,43 @@ def patched_part(model):
     return getattr(model, "text_model", model)
 
 
-def outputs(model, folder, length=None):
-    saved = load_file(folder / "expected.safetensors")
-    inputs = {name: x[:, :length] for name, x in saved.items() if name != "expected"}
-    found = model(**inputs) if inputs else model.encode(TEXTS, convert_to_tensor=True)
-    return found if isinstance(found, torch.Tensor) else found[0]
+def cases(folder):
+    """By name, a batch's inputs and what is `expected`, at the `real` tokens if it has those."""
+    found = {}
+    for key, x in load_file(folder / "expected.safetensors").items():
+        case, _, name = key.rpartition(".")
+        found.setdefault(case or "long", {})[name] = x
+    return found
+
+
+def short_case(folder):
+    """One that the stock model can read."""
+    found = cases(folder)
+    return found.get("short") or {name: x[:, :60] for name, x in found["long"].items()}
+
+
+def run(model, case):
+    if isinstance(model, CrossEncoder):
+        pairs = [(words(first), words(second, 3)) for first, second in case["words"].tolist()]
+        return model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
+    if isinstance(model, SentenceTransformer):
+        texts = [words(count) for count in case["words"].tolist()] if "words" in case else TEXTS
+        return model.encode(texts, convert_to_tensor=True)
+    inputs = {name: x for name, x in case.items() if name not in ("expected", "real")}
+    found = model(**{name: x if x.dim() else x.item() for name, x in inputs.items()})
+    if hasattr(found, "end_logits"):
+        found = torch.stack([found.start_logits, found.end_logits], 2)
+    found = found if isinstance(found, torch.Tensor) else found[0]
+    return found[case["real"]] if "real" in case else found
 
 
 def check(model, folder):
-    expected = load_file(folder / "expected.safetensors")["expected"]
-    torch.testing.assert_close(outputs(model, folder), expected, atol=1e-4, rtol=1e-4)
+    stored = cases(folder)
+    expected = {name: case["expected"] for name, case in stored.items()}
+    for has_gradients in (True, False):  # inference takes paths of its own
+        with torch.set_grad_enabled(has_gradients):
+            found = {name: run(model, case) for name, case in stored.items()}
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=name_of)
@@ -75,7 +109,7 @@ _NEED_NEWER = ("ad31d17/modernbert", "8d3167e/sentence")
 
 @pytest.mark.parametrize(
     "folder",
-    [x for x in FOLDERS if not (IS_OLDER and name_of(x) in _NEED_NEWER)],
+    [x for x in PICKLED if not (IS_OLDER and name_of(x) in _NEED_NEWER)],
     ids=name_of,
 )
 def test_a_pickled_model(folder, tmp_path):
@@ -87,7 +121,44 @@ def test_a_pickled_model(folder, tmp_path):
     stock = model, load(folder)
     for each in stock:
         lfattn.unpatch(patched_part(each))
-    torch.testing.assert_close(*(outputs(x, folder, 60) for x in stock), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(run(x, short_case(folder)) for x in stock), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "folder", [x for x in FOLDERS if (x / "options.json").exists()], ids=name_of
+)
+def test_a_state_dict(folder, tmp_path):
+    """`options.json` is what was passed to `patch`, and `describe` adds that release's defaults."""
+    loaded = load(folder)
+    options = lfattn.describe(loaded).options
+    assert json.loads((folder / "options.json").read_text()).items() <= options.items()
+    is_wrapper = isinstance(loaded, SentenceTransformer | CrossEncoder)
+    limit = loaded.max_seq_length if is_wrapper else None
+    weights = load_file(folder / "model.safetensors")
+    if "pixel_values" in short_case(folder):  # transformers saves these under other names
+        weights = loaded.state_dict()
+    lfattn.unpatch(loaded).save_pretrained(str(tmp_path))
+    model = (type(loaded) if is_wrapper else type(loaded).from_pretrained)(str(tmp_path))
+    assert not lfattn.describe(model).patched
+    for parameter in lfattn.patch(model, **options).parameters():
+        torch.nn.init.zeros_(parameter)  # so that a weight that isn't loaded shows
+    if is_wrapper:
+        model.max_seq_length = limit  # no part of a state dict
+    inner = model.transformers_model if is_wrapper else model
+    assert not inner.load_state_dict(weights, strict=False).unexpected_keys
+    check(model, folder)
+
+
+@pytest.mark.parametrize("folder", TORCH_ENCODERS, ids=name_of)
+def test_torchs_own_encoder(folder):
+    pickled = torch.load(folder / "model.pickle", weights_only=False)
+    check(pickled, folder)
+    passed = json.loads((folder / "options.json").read_text())
+    for options in (passed, lfattn.describe(pickled).options):
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        model = lfattn.patch(torch.nn.TransformerEncoder(layer, 2).eval(), **options)
+        model.load_state_dict(load_file(folder / "state_dict.safetensors"))
+        check(model, folder)
 
 
 @pytest.mark.parametrize("folder", ADAPTERS, ids=name_of)
@@ -112,6 +183,8 @@ def test_a_new_setting_needs_a_new_format():
     assert formats.FIELDS[FORMAT_VERSION] == written
     entry = json.loads((STORED / "release-8d3167e/bert-bare/config.json").read_text())["lfattn"]
     assert formats.FIELDS[2] == entry.keys() - {"format_version"}
+    entry = json.loads((STORED / "release-2550255/bert-bare/config.json").read_text())["lfattn"]
+    assert formats.FIELDS[3] == entry.keys() - {"format_version"}
 
 
 @pytest.mark.parametrize(
