@@ -22,15 +22,16 @@ def read_table(
     optional: Sequence[str] = (),
     lists: Sequence[str] = (),
 ) -> Dataset:
-    """The added column "place" is for error messages."""
-    found = rows(path, read_as_written(path, encoding), needed)
+    """The added column "place" is for error messages. An optional "id" goes with row numbers."""
+    found = rows(path, read_as_written(path, encoding), needed, numbered="id" in optional)
     if not (kept := [texts(row, needed, optional, lists) | {"place": row.place} for row in found]):
         raise ValueError(f"{path} has a header but no rows.")
     return Dataset.from_list(kept)
 
 
-def rows(path: Path, text: str, needed: Sequence[str]) -> Iterator[Row]:
-    return _json_rows(path, text) if _JSON_START.match(text) else csv_rows(path, text, needed)
+def rows(path: Path, text: str, needed: Sequence[str], numbered: bool) -> Iterator[Row]:
+    is_json = _JSON_START.match(text)
+    return _json_rows(path, text) if is_json else csv_rows(path, text, needed, numbered)
 
 
 def texts(

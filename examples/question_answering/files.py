@@ -40,7 +40,8 @@ def read(path: Path, encoding: str | None, labelled: bool = True) -> list[Questi
     is_nested = text.lstrip().startswith("{") and all(
         re.search(rf'"{key}"\s*:\s*\[', text) for key in ("data", "paragraphs", "qas")
     )
-    rows = _nested(path, text) if is_nested else tables.rows(path, text, COLUMNS[: 2 + labelled])
+    needed = COLUMNS[: 2 + labelled]
+    rows = _nested(path, text) if is_nested else tables.rows(path, text, needed, not labelled)
     found = []
     for row in rows:
         values = tables.texts(row, COLUMNS[:2], ["id"], lists=["id"])

@@ -63,7 +63,9 @@ def test_utf_8_that_is_ascii_until_its_end(tmp_path):
     [
         ('text\tlabel\n"Jaws" is great\tx\n"Hi\ty\n', [('"Jaws" is great', "x"), ('"Hi', "y")]),
         ('label,text\nx,"Hello\nyou, there"\n', [("Hello\nyou, there", "x")]),
-        ('label,text\nx,"Sum\n1,000"\ny,"a\nb"\n', [("Sum\n1,000", "x"), ("a\nb", "y")]),
+        ('label,text\nx,"a\nof\n1,000"\ny,"a\nb"\n', [("a\nof\n1,000", "x"), ("a\nb", "y")]),
+        ("text,label\nText,x\nb,label\n", [("Text", "x"), ("b", "label")]),
+        ("Exported by,Ann\ntext,label\na,x\n,\nb,y\n", [("a", "x"), ("b", "y")]),
         ('\ufefftext,label\na,x\n\ufeff"label","text"\ny,b\n', [("a", "x"), ("b", "y")]),
         ('\ufeff{"text":"a","label":"x"}\n' * 2, [("a", "x")] * 2),
         ('label, text\nx, a\ny, "b, c"\n', [("a", "x"), ("b, c", "y")]),
@@ -297,6 +299,8 @@ def test_as_a_spreadsheet_saves_it(tmp_path, d):
         ('text\tlabel\n"two\nlines"\tx\n"cut\ty\n', "data, line 4: a quote opens a cell"),
         ('label\ttext\nx\t"Best\ny\tdull\nx\tof 27"\n', "line 2: a quote joins .* next 2 "),
         ('text,label\n"a, b",x\n"Best,x\ndull,y\n27",x\n', "line 3: a quote joins .* next 2 "),
+        ('label,text\nx,"a\nb"\nx,"Best\ny,dull\nx,27"\n', "line 4: a quote joins .* next 2 "),
+        ("text,label,url\na,x,u\nlabel,text,day\ny,b,1\n", "line 3 may be a row, or the header"),
         ('text,"label\na,b"\nc,d', "data has no header .* Line 1 is 'text,\"label'"),
         ('label,text\nx, "Best\ny, dull\nx, of 27"\n', "line 2: a quote joins .* next 2 "),
         ("text,label,source,\na,x,web,\ny,web,\n", "line 3: the header has 4 .* row has 3"),
@@ -323,9 +327,51 @@ def test_a_bad_table_names_the_place(tmp_path, content, message):
         classes_in(read(tmp_path, content), "label")
 
 
-def test_a_doubtful_quote_beside_a_true_one_gets_a_notice(tmp_path, capsys):
-    read(tmp_path, 'label,text\nx,"two\nlines"\nx,"Best\ny,dull\nx,of 27"\n')
-    assert "line 4: a quote joins this line and the next 2" in capsys.readouterr().err
+def to_predict(tmp_path, content):
+    (tmp_path / "data").write_bytes(content.encode())
+    return read_table(tmp_path / "data", None, ["text"], ["id"])
+
+
+@pytest.mark.parametrize(
+    "content, texts",
+    [
+        ("kind,text\nphoto,a\ntext,b\nphoto,c\n", ["a", "b", "c"]),
+        ("id;text\n1;a\n2;Text\n3;c\n", ["a", "Text", "c"]),
+        ("id,text,\n1,a,\nText,ID\nb,2\n", ["a", "b"]),  # joined files
+        ("Export\n\ntext\na\nb\n\n\n", ["a", "b"]),
+        ("Export,,\nkind,text,\nx,a,\n\ny,b,\n,,\n", ["a", "b"]),
+        ("id,text\n1,a\n,\n3,b\n", ["a", "b"]),
+    ],
+)
+def test_each_row_to_predict_is_kept(tmp_path, content, texts):
+    assert list(to_predict(tmp_path, content)["text"]) == texts
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ('text\na\n""\nb\n', "data, line 3: the row is empty"),
+        ("text\r\n\r\na\r\n", "data, line 2: the row is empty"),
+        ("text,\na,\n ,\nb,\n", "data, line 3: the row is empty"),
+        ("text;note\na;x\n;\nb;y\n", "data, line 3: the row is empty"),
+        ('text\tnote\n"Jaws" is\tx\n\t\nb\ty\n', "data, line 3: the row is empty"),
+        ("id,text\n1,a\n2,\n3,b\n", "data, line 3: column 'text' is empty"),
+        ("text\na\ntext\nb\n", "data, line 3 may be a row, or the header"),
+        ("id,kind,text\n1,x,a\n2,text,Kind\n", "data, line 3 may be a row, or the header"),
+        ("kind\nphoto\ntext\nvoice\n", "data has no header .* Line 1 is 'kind'"),
+        ("kind,body\nphoto,a\ntext,b\nphoto,c\n", "data has no header .* Line 1 is 'kind,body'"),
+    ],
+)
+def test_no_row_to_predict_is_dropped(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        to_predict(tmp_path, content)
+
+
+def test_an_empty_row_among_questions_matters_only_to_predict(tmp_path):
+    (tmp_path / "data").write_text("question,context,answer\nWho?,Ann,Ann\n,,\nWho?,Bo,Bo\n")
+    assert [x.context for x in questions.read(tmp_path / "data", None)] == ["Ann", "Bo"]
+    with pytest.raises(ValueError, match="data, line 3: the row is empty"):
+        questions.read(tmp_path / "data", None, labelled=False)
 
 
 CONLL = """#begin document (a); part 000
