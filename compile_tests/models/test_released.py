@@ -103,15 +103,17 @@ def test_a_saved_folder(folder, tmp_path):
 
 
 # A pickle also holds transformers' own objects, and ModernBERT's don't exist in its older releases.
-# Those also misread the state of Hub kernels that a newer one left on the sentence model.
-_NEED_NEWER = ("ad31d17/modernbert", "8d3167e/sentence")
+# Those also misread the state of Hub kernels that a newer one left on a sentence model, and their
+# DINOv2 and T5 attend in other ways.
+_NEED_NEWER = ("ad31d17/modernbert", "8d3167e/sentence", "2550255/adapters-t5")
+_NEED_NEWER += tuple(f"2550255/{x}" for x in ("cross", "dinov2", "modernbert", "sentence", "t5"))
 
 
-@pytest.mark.parametrize(
-    "folder",
-    [x for x in PICKLED if not (IS_OLDER and name_of(x) in _NEED_NEWER)],
-    ids=name_of,
-)
+def opens_here(folder):
+    return not (IS_OLDER and name_of(folder).startswith(_NEED_NEWER))
+
+
+@pytest.mark.parametrize("folder", list(filter(opens_here, PICKLED)), ids=name_of)
 def test_a_pickled_model(folder, tmp_path):
     model = torch.load(folder / "model.pickle", weights_only=False)
     check(model, folder)
@@ -164,7 +166,10 @@ def test_torchs_own_encoder(folder):
 @pytest.mark.parametrize("folder", ADAPTERS, ids=name_of)
 def test_an_adapter(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder.parent)  # where it finds its base model
-    for model in (load(folder), torch.load(folder / "model.pickle", weights_only=False)):
+    models = [load(folder)]
+    if opens_here(folder):
+        models.append(torch.load(folder / "model.pickle", weights_only=False))
+    for model in models:
         check(model, folder)
         model.save_pretrained(str(tmp_path))
         check(load(tmp_path), folder)
