@@ -92,7 +92,7 @@ def test_adapters(info, tmp_path):
         peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path / name)
     assert "LORA adapter for an unnamed model\nIt records no patch" in info(tmp_path / "plain")
     printed = info(tmp_path / "long")
-    assert re.search(r"^LORA adapter for .*\n.*format \d.*\n  window=6,.*max_length=4096", printed)
+    assert re.search(r"^LORA adapter for .*\n.*format \d.*\n  window=6,.*max_length='any'", printed)
     assert "Weights: adapter_model.safetensors (0.0 MB)" in printed
 
 

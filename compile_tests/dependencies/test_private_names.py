@@ -22,6 +22,7 @@ NAMES = {
     "_are_functorch_transforms_active": {"compiled": "right"},
     "get_eval_frame_callback": {"compiled": "right"},
     "unsafe_marked_cacheable_functions": {"compiled": "right"},
+    "_load_from_state_dict": {},  # torch's own error then tells of a longer position table
     "_check": {"compiled": "torch"},
     "_raw_saved_": {"checkpointing": "right"},
     "_get_sequence_nr": {"checkpointing": "torch"},

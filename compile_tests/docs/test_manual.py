@@ -15,7 +15,10 @@ from compile_tests.support.tools import ROOT, run_python
 from examples.common import command
 from lfattn.tools import cli
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
 
 
@@ -84,7 +87,7 @@ def test_links_lead_somewhere(name):
         assert path.exists()
         if anchor:
             assert f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
-    assert name == "README.md" or f"(docs/{name})" in TEXTS["README.md"]
+    assert name == "README.md" or f"({PAGES[name].relative_to(ROOT)})" in TEXTS["README.md"]
 
 
 def test_the_schema_is_the_documented_one():

@@ -212,7 +212,9 @@ def check_unpadded(stock, padded, inputs):
             lambda module, args, out: sizes.append(tree_leaves(out)[0].shape[:2])
         )
     assert distance(outcome(model, inputs, real), outcome(padded, inputs, real)) < 1e-4
-    assert set(sizes) == {(1, 2 * LENGTH - 9)}
+    # A row keeps its first position, unless its tokens were moved there for a pooler.
+    state = Target(model).state
+    assert set(sizes) == {(1, 2 * LENGTH - 9 - (state.may_pool and not state.family.banded))}
     found, expected = (
         Target(x).encoder(**inputs, output_hidden_states=True).hidden_states
         for x in (model, padded)

@@ -79,10 +79,9 @@ def test_the_question_is_read_from_the_input(model_type, options):
     )
 
 
-def test_a_first_text_too_long_for_a_question_is_global_only_if_asked():
+def test_a_long_first_text_is_global_only_if_asked():
     pair, first = encode("bert", 100, 6)
-    bare, asked = (lfattn.patch(tiny("bert"), **x) for x in ({}, {"global_tokens": "question"}))
-    assert_close(bare(**pair)[0], bare(**pair, **by_ends(pair))[0])
+    asked = lfattn.patch(tiny("bert"), window=8, global_tokens="first_text")
     assert_close(asked(**pair)[0], asked(**pair, **leading(pair, first))[0])
 
 
@@ -92,17 +91,6 @@ def test_the_tokenizer_names_a_separator_that_the_input_does_not_show():
     unsure, told = (lfattn.patch(tiny("distilbert"), tokenizer=x) for x in (None, word_tokenizer()))
     assert_close(unsure(**pair)[0], unsure(**pair, **by_ends(pair))[0])
     assert_close(told(**pair)[0], told(**pair, **leading(pair, question))[0])
-
-
-@pytest.mark.parametrize(
-    "named",
-    [{"window": 66}, {"global_tokens": "ends"}, {"dilation": 1}, {"global_projections": False}],
-)
-def test_any_named_option_gives_the_plain_pattern(named):
-    model, inputs = lfattn.patch(tiny("bert"), **named), tokens(60)
-    bare, given = lfattn.patch(tiny("bert")), ends(inputs["attention_mask"])
-    assert_close(model(**inputs)[0], bare(**inputs, global_attention_mask=given)[0])
-    assert not torch.allclose(model(**inputs)[0], bare(**inputs)[0], atol=0.01)
 
 
 @pytest.mark.sweep_after_first
@@ -180,7 +168,7 @@ def test_the_trained_length_is_checked_shown_and_saved(tmp_path):
         ("30", "Python ints"),
     ):
         with pytest.raises((TypeError, ValueError), match=f"trained_length.*{message}"):
-            lfattn.patch(tiny("bert"), trained_length=bad)
+            lfattn.patch(tiny("bert"), trained_length=bad, max_length=4096)
     with pytest.warns(UserWarning, match="window 40 is wider than the 30"):
         lfattn.patch(tiny("bert"), trained_length=30, window=40)
     source = saved(tiny("bert"), tmp_path / "stock")
@@ -197,16 +185,11 @@ def test_the_trained_length_is_checked_shown_and_saved(tmp_path):
 @pytest.mark.parametrize(
     "head", [AutoModelForQuestionAnswering, transformers.AutoModelForTokenClassification]
 )
-def test_token_heads_are_told_of_the_trained_length_once(head, tmp_path, recwarn):
-    with pytest.warns(UserWarning, match="^Pass trained_length=") as said:
-        model = lfattn.patch(tiny("bert", head))
-        model(**tokens(100))
-        model.save_pretrained(tmp_path)
-        lfattn.from_pretrained(tmp_path)
-    assert len(said) == 1
-    lfattn.patch(model, trained_length=30)
-    lfattn.patch(model, window=8)
-    lfattn.patch(tiny("bert", AutoModelForSequenceClassification))
+def test_token_heads_are_told_that_a_copied_table_is_for_training(head, recwarn):
+    with pytest.warns(UserWarning, match="^max_length=200 gives a copied position table"):
+        lfattn.patch(tiny("bert", head), max_length=200)
+    lfattn.patch(tiny("bert", head), max_length=200, trained_length=30)
+    lfattn.patch(tiny("bert", AutoModelForSequenceClassification), max_length=200)
     assert not recwarn
 
 
@@ -249,14 +232,6 @@ def test_a_bare_patch_keeps_what_is_no_pair_and_what_the_mask_hides(model_type):
     found, short = bare(**inputs)[0], stock(**{name: x[1:, :40] for name, x in inputs.items()})[0]
     assert_close(found[0], plain(**inputs)[0][0], **CLOSE)
     assert_close(found[1:, 13:40], short[:, 13:], **CLOSE)
-
-
-def test_a_pair_that_cannot_be_read_is_reported():
-    vectors = torch.randn(1, 100, 32)
-    with pytest.warns(UserWarning, match="can't find it in inputs_embeds"):
-        lfattn.patch(tiny("roberta"))(inputs_embeds=vectors)
-    with pytest.raises(ValueError, match="can't find it in inputs_embeds"):
-        lfattn.patch(tiny("roberta"), global_tokens="question")(inputs_embeds=vectors)
 
 
 def test_a_long_question_leaves_a_quarter_of_the_positions():

@@ -34,9 +34,9 @@ def test_a_two_way_decoder_keeps_no_cache(model_type):
 
 
 def test_a_window_too_wide_for_the_trial_is_still_stocks():
-    stock, inputs = tiny("qwen2", sliding_window=30), tokens(90)
+    stock, inputs = tiny("qwen2", sliding_window=30, max_position_embeddings=90), tokens(90)
     model = lfattn.patch(copy.deepcopy(stock))
-    assert [x.window for x in lfattn.describe(model).layers] == [(30, 30), None]
+    assert [x.window for x in lfattn.describe(model).layers] == [(30, 30), (45, 45)]
     assert_close(model(**inputs)[0][0], stock(**inputs)[0][0], **CLOSE)
     assert model.config.sliding_window == 30
 
@@ -118,7 +118,7 @@ def test_an_example_or_autocast_changes_no_setting():
     example = {"attention_mask": torch.ones(1, 8), "pixel_values": torch.randn(1, 3, 8, 8)}
     with torch.autocast("cpu"):
         entry = lfattn.patch(tiny("dinov2_with_registers"), example=example).config.lfattn
-    assert (entry["class_tokens"], entry["full_length"]) == ([4, 0], 40)
+    assert (entry["class_tokens"], entry["window"]) == ([4, 0], None)
     assert "no weights yet" in refusal(tiny("dinov2").to("meta"))
 
 
@@ -274,13 +274,12 @@ def test_layoutlmv3_reads_a_short_page_as_stock_beside_a_long_one():
     inputs["attention_mask"][1, 30:] = 0
     short = {name: x[1:] if x.dim() == 4 else x[1:, :30] for name, x in inputs.items()}
     expected = stock(**short)[0][0]
-    model = lfattn.patch(stock, max_length=150)
+    model = lfattn.patch(stock)
     assert_close(model(**short)[0][0], expected, **CLOSE)
     found = model(**inputs)[0][1]
     assert_close(torch.cat([found[:30], found[150:]]), expected, **CLOSE)
     with pytest.raises(ValueError, match="can't share one image"):
         model(**inputs, seq_idx=torch.arange(150).expand(2, 150) // 50)
-    assert "Give max_length a number" in refusal(model, max_length="any")
     with pytest.raises(ValueError, match="balance=True is for"):
         lfattn.patch(model, balance=True)
     with pytest.warns(UserWarning, match="overlap=0, since an image's patches"):

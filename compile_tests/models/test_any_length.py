@@ -18,6 +18,7 @@ from compile_tests.support.models import saved, tiny, tokens, words
 from lfattn.hf.patching.target import Target
 
 ANY = {"max_length": "any"}
+PAPER = {"window": 64}  # with which positions run through the table, whatever its length
 
 
 def shapes(model):
@@ -41,7 +42,7 @@ def test_every_type(model_type, tmp_path):
     if model_type == "tapas":  # which counts positions within each cell, up to the table's last
         inputs["token_type_ids"] = torch.zeros(2, 230, 7, dtype=torch.long)
         inputs["token_type_ids"][..., 1] = torch.arange(230) // 50
-    model, grown = (lfattn.patch(copy.deepcopy(stock), max_length=x) for x in ("any", 230))
+    model, grown = (lfattn.patch(copy.deepcopy(stock), max_length=x, **PAPER) for x in ("any", 230))
     assert shapes(model) == shapes(stock)
     assert lfattn.describe(model).max_length is None
     model.save_pretrained(tmp_path)
@@ -59,7 +60,7 @@ def test_a_sinusoid_is_carried_on_also_when_loaded_and_compiled(tmp_path):
     stock, inputs = tiny("distilbert", sinusoidal_pos_embds=True), tokens(230)
     fresh = AutoModel.from_config(stock.config)  # whose table `tiny` hasn't drawn anew
     stock.embeddings.position_embeddings = fresh.embeddings.position_embeddings
-    model, grown = (lfattn.patch(copy.deepcopy(stock), max_length=x) for x in ("any", 230))
+    model, grown = (lfattn.patch(copy.deepcopy(stock), max_length=x, **PAPER) for x in ("any", 230))
     table = grown.embeddings.position_embeddings.weight
     assert not torch.allclose(table[66:132], table[:66], atol=0.1)
     model.save_pretrained(tmp_path)
@@ -79,12 +80,11 @@ def test_a_decoder_that_reads_the_input_follows(model_type, copied):
 
     stock, inputs = tiny(model_type, AutoModelForSequenceClassification), tokens(230)
     inputs["input_ids"][:, 200] = stock.config.eos_token_id
-    grown = lfattn.patch(copy.deepcopy(stock), max_length=230)
-    model = step(lfattn.patch(step(stock, "before"), **ANY), "after")
+    grown = lfattn.patch(copy.deepcopy(stock), max_length=230, **PAPER)
+    model = step(lfattn.patch(step(stock, "before"), **PAPER), "after")
     assert_close(model(**inputs).logits, grown(**inputs).logits, **CLOSE)
 
 
-@pytest.mark.filterwarnings("ignore:With padding on the left")
 @pytest.mark.parametrize("options", [{}, {"trained_length": 40}, {"window": 8}])
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
 def test_the_others_in_a_batch_change_nothing(model_type, options):
@@ -152,9 +152,9 @@ def test_a_wrapped_table_repeats_by_index(model_type, wrap, tmp_path):
 
 
 def test_an_adapter_and_its_model_keep_the_longer_reach(tmp_path):
-    inputs, adapter = tokens(300), adapted(lfattn.patch(tiny("bert"), **ANY))
+    inputs, adapter = tokens(300), adapted(lfattn.patch(tiny("bert"), **PAPER))
     adapter.save_pretrained(tmp_path)
-    for base in (tiny("bert"), lfattn.patch(tiny("bert"), max_length=140)):
+    for base in (tiny("bert"), lfattn.patch(tiny("bert"), max_length=140, **PAPER)):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*patch")
             again = peft.PeftModel.from_pretrained(base, tmp_path)

@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 import lfattn
 from compile_tests.models import sweep
@@ -69,16 +68,10 @@ def test_each_document_goes_by_its_own_length(unpad):
         assert_close(run(**packed)[0][0], torch.cat(alone), **CLOSE)
 
 
-def test_it_is_checked_advised_and_saved(tmp_path, recwarn):
+def test_it_is_checked_and_saved(tmp_path):
     for model_type, options in (("bert", {"window": 8}), ("modernbert", {}), ("vit", {})):
         with pytest.raises(ValueError, match="balance=True is for"):
             lfattn.patch(tiny(model_type), balance=True, **options)
-    ranker = tiny("bert", AutoModelForSequenceClassification, num_labels=1)
-    for head in (ranker, tiny("bert", AutoModelForQuestionAnswering)):
-        with pytest.warns(UserWarning, match="pass balance=True"):
-            lfattn.patch(head, trained_length=40, max_length="any")
-        lfattn.patch(head, trained_length=40, max_length="any", balance=False)
-    assert not recwarn
     cli.main(["convert", saved(tiny("bert"), tmp_path / "a"), str(tmp_path / "b"), "--balance"])
     model, (inputs, _) = lfattn.from_pretrained(tmp_path / "b"), encode("bert", 6, 100)
     assert "trained share" in str(lfattn.describe(model))

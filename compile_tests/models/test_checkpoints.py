@@ -44,7 +44,7 @@ def edit(folder, change):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"format_version": 99}, "has format 99, and this release reads up to 3. Upgrade"),
+        ({"format_version": 99}, "has format 99, and this release reads up to 4. Upgrade"),
         ({"format_version": "1"}, "damaged: format_version is '1'"),
         ({"format_version": True}, "damaged: format_version is True"),
         ({"windw": 4}, "damaged: 'windw' is unknown"),

@@ -111,8 +111,8 @@ def test_question_mask(tokenizer):
         ids[flags == 1]
         for ids, flags in zip(batch.input_ids, lfattn.question_mask(batch), strict=True)
     ]
-    assert [tokenizer.decode(x) for x in chosen] == ["<s>Who?", "<s>Why not?"]
-    assert lfattn.question_mask(tokenizer("Who?", "Me.")) == [1, 1, 1, 0, 0, 0, 0, 0]
+    assert [tokenizer.decode(x) for x in chosen] == ["<s>Who?</s></s>", "<s></s></s>So.</s>"]
+    assert lfattn.question_mask(tokenizer("Who?", "Me."), 1) == [1, 0, 0, 1, 1, 1, 1, 1]
     with pytest.raises(ValueError, match="needs pairs"):
         lfattn.question_mask(tokenizer("Who?"))
 
@@ -168,7 +168,7 @@ def test_sentence_transformer_reads_further_and_reloads(tmp_path):
     texts = [text, text + " Bananas are yellow, and grow in the tropics." * 5]
     first, second = model.encode(texts, convert_to_tensor=True)
     assert_close(first, second)  # both were cut short
-    assert lfattn.patch(model).max_seq_length == 4096
+    assert lfattn.patch(model, max_length=4096).max_seq_length == 4096
     found = model.encode(texts, convert_to_tensor=True)
     assert 0.7 < found[0] @ found[1] < 0.999
     model.save(str(tmp_path))

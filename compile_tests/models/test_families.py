@@ -114,13 +114,14 @@ def test_packed_documents_do_not_leak(model_type):
     assert_close(encoder(ids, seq_idx=(torch.arange(40) >= 25)[None])[0], apart, **CLOSE)
 
 
-def test_a_windowed_model_keeps_its_full_layers_until_asked():
+def test_a_windowed_model_keeps_its_full_layers_up_to_its_trained_length():
     model = lfattn.patch(tiny("modernbert"))
-    assert [x.window for x in lfattn.describe(model).layers] == [None, (4, 4)]
-    layers = lfattn.describe(lfattn.patch(model, window=16)).layers
+    found = lfattn.describe(model)
+    assert (found.full_length, [x.window for x in found.layers]) == (66, [(33, 33), (4, 4)])
+    layers = lfattn.describe(lfattn.patch(tiny("modernbert"), window=16)).layers
     assert [(x.window, x.global_tokens) for x in layers] == [((8, 8), "ends"), ((4, 4), "none")]
     with pytest.raises(ValueError, match="global_tokens='first' needs window="):
-        lfattn.patch(model, global_tokens="first")
+        lfattn.patch(tiny("longformer"), global_tokens="first")
 
 
 def test_bigbird_is_refused_until_a_window_is_given():

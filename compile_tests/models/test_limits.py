@@ -147,5 +147,41 @@ def test_a_trained_length_read_from_a_patched_model(model_type, length, tmp_path
             lfattn.patch(model, trained_length=trained, max_length=None if length == 66 else 60)
             found.append(torch.tensor(model.encode(words(50))))
     assert_close(*found)
-    with pytest.warns(UserWarning, match="^trained_length=.* max_seq_length is no longer"):
-        lfattn.patch(model, trained_length=model.max_seq_length)
+    with pytest.warns(UserWarning, match="^trained_length=100 is beyond the stock model's 66"):
+        lfattn.patch(model, trained_length=100)
+
+
+@pytest.mark.parametrize("limit", [None, "model_max_length"])
+@pytest.mark.parametrize("counts, length", [((3, 9), 66), ((3, 64), 66), ((3, 5000), 5002)])
+def test_padding_to_the_limit_goes_as_far_as_stocks_or_to_the_longest(
+    counts, length, limit, tmp_path
+):
+    lfattn.patch(tiny("bert"), tokenizer=(first := word_tokenizer(model_max_length=66)))
+    first.save_pretrained(tmp_path)
+    texts = [words(x) for x in counts]
+    for tokenizer in (first, AutoTokenizer.from_pretrained(tmp_path)):
+        options = {"padding": "max_length", "max_length": limit and tokenizer.model_max_length}
+        found = tokenizer(texts, truncation=True, return_tensors="pt", **options)
+        assert found.input_ids.shape == (2, length)
+        assert tokenizer.pad(tokenizer(texts), **options).input_ids == found.input_ids.tolist()
+        assert len(tokenizer.encode(texts[1], truncation=True, **options)) == length
+        assert (
+            len(tokenizer(texts[1], padding="max_length", max_length=9, truncation=True).input_ids)
+            == 9
+        )
+
+
+@pytest.mark.parametrize("length", [200, "any"])
+def test_unpatch_restores_the_tokenizers_file(length, tmp_path):
+    def files(name):
+        tokenizer.save_pretrained(tmp_path / name)
+        return {x.name: json.loads(x.read_text()) for x in (tmp_path / name).glob("*.json")}
+
+    tokenizer = word_tokenizer(model_max_length=66)
+    tokenizer.backend_tokenizer.enable_truncation(30)
+    tokenizer.backend_tokenizer.enable_padding(length=30)
+    before = files("before")
+    model = lfattn.patch(tiny("bert"), tokenizer=tokenizer, max_length=length)
+    assert files("patched") != before
+    lfattn.unpatch(model)
+    assert files("after") == before

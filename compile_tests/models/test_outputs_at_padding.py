@@ -1,4 +1,4 @@
-"""Does a head that reads padding get stock's outputs there, or else a warning?"""
+"""Does a head that reads padding get stock's outputs there?"""
 
 import copy
 
@@ -6,12 +6,11 @@ import pytest
 import torch
 from sentence_transformers import MultiVectorEncoder
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 import lfattn
 from compile_tests.models import sweep
 from compile_tests.models.test_overlap import CLOSE, SERVED
-from compile_tests.support.models import saved, tiny, tokens, word_tokenizer
+from compile_tests.support.models import saved, tiny, tokens
 
 # LongT5's stock rows there are means over a block, and T5Gemma caps its scores.
 DIFFER = ("longt5", "t5gemma")
@@ -38,7 +37,6 @@ def test_every_type_equals_stock_at_every_position(model_type):
 
 
 @pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore:With padding on the left")
 @pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "modernbert"])
 @torch.no_grad()
 def test_also_in_one_graph_for_every_length(model_type):
@@ -67,32 +65,6 @@ def test_padding_stays_hidden_in_half_precision(dtype):
     assert model(**inputs)[0].isfinite().all()
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(
-    "options, length, is_served",
-    [({}, 60, True), ({}, 100, False), ({"window": 8}, 60, False), ({"unpad": True}, 60, False)],
-)
-def test_left_padding_is_served_or_reported(options, length, is_served, compiled, recwarn):
-    model = lfattn.patch(tiny("bert", AutoModelForSequenceClassification), **options)
-    run = (
-        torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-        if compiled
-        else model
-    )
-    for inputs, warns in ((tokens(length), False), (padded(length), not is_served)):
-        run(**inputs)
-        assert any("padding on the left" in str(x.message) for x in recwarn) == warns
-
-
-def test_a_tokenizer_that_pads_on_the_left_is_reported_unless_no_head_pools(recwarn):
-    options = {"trained_length": 40, "tokenizer": word_tokenizer(padding_side="left")}
-    lfattn.patch(tiny("bert", AutoModelForTokenClassification), **options)(**padded(100))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="padding on the left"):
-        lfattn.patch(tiny("bert"), **options)
-
-
 @pytest.mark.parametrize("model_type", ["bert", "mpnet"])
 def test_colberts_query_expansion(model_type, tmp_path):
     model = MultiVectorEncoder(saved(tiny(model_type), tmp_path))
@@ -102,4 +74,4 @@ def test_colberts_query_expansion(model_type, tmp_path):
     assert_close(lfattn.patch(model).encode_query(["w1 w2 w3"])[0], expected, **CLOSE)
     for options in ({"window": 32}, {"unpad": True}):
         with pytest.warns(UserWarning, match="query expansion"):
-            lfattn.patch(model, **options)
+            lfattn.patch(lfattn.unpatch(model), **options)

@@ -58,7 +58,6 @@ def pair(stock, period=24, overlap=6, **options):
 
 
 @pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore:Pass trained_length")
 @pytest.mark.parametrize("model_type", SERVED)
 def test_every_type(model_type):
     stock, inputs = tiny(model_type), tokens(100)
@@ -243,7 +242,7 @@ def test_positions_of_the_callers_own():
 
 def test_it_is_checked_shown_and_saved(tmp_path):
     for options, message in (
-        ({"overlap": 4}, "needs trained_length"),
+        ({"overlap": 4, "window": 8}, "needs trained_length"),
         ({"overlap": 7, "trained_length": 24}, "from 0 to 6"),
         ({"overlap": -1, "trained_length": 24}, "from 0 to 6"),
         ({"overlap": "4", "trained_length": 24}, "Python int"),

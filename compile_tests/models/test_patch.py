@@ -139,7 +139,7 @@ def test_multiple_choice_takes_a_mask_for_each_choice():
 def test_positions_are_copied(model_type, reserved):
     model = tiny(model_type)
     old = model.embeddings.position_embeddings.weight.clone()
-    new = lfattn.patch(model).embeddings.position_embeddings.weight
+    new = lfattn.patch(model, max_length=4096).embeddings.position_embeddings.weight
     assert len(new) == model.config.max_position_embeddings == 4096 + reserved
     assert torch.equal(new[: 2 * 66 - reserved], torch.cat([old, old[reserved:]]))
     assert model(torch.full((1, 4096), 9)).last_hidden_state.isfinite().all()
@@ -191,7 +191,7 @@ def test_patching_again_keeps_what_was_trained():
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert lfattn.describe(model).layers[0].window == (4, 4)
     with pytest.warns(UserWarning, match="drops the model's global projections"):
-        lfattn.patch(model)
+        lfattn.patch(model, global_projections=False)
     with pytest.warns(UserWarning, match="drops the model's positions from 100 to 5000"):
         lfattn.patch(model, max_length=100)
 

@@ -133,7 +133,8 @@ def test_a_state_dict(folder, tmp_path):
     """`options.json` is what was passed to `patch`, and `describe` adds that release's defaults."""
     loaded = load(folder)
     options = lfattn.describe(loaded).options
-    assert json.loads((folder / "options.json").read_text()).items() <= options.items()
+    passed = json.loads((folder / "options.json").read_text().replace("question", "first_text"))
+    assert passed == {name: options[name] for name in passed}
     is_wrapper = isinstance(loaded, SentenceTransformer | CrossEncoder)
     limit = loaded.max_seq_length if is_wrapper else None
     weights = load_file(folder / "model.safetensors")

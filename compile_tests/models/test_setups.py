@@ -158,11 +158,14 @@ def test_a_subclass_with_its_own_forward(kind, tmp_path):
     stock.load_state_dict(tiny("bert").state_dict())
     model = lfattn.patch(copy.deepcopy(stock), window=66, block=44, max_length=1)
     assert_close(model(*inputs), stock(*inputs), **CLOSE)
-    narrow = lfattn.patch(model, window=2, max_length=1)(*inputs)
+    narrow = lfattn.patch(model, window=2, block=1)(*inputs)
     assert not torch.allclose(narrow, stock(*inputs), atol=0.01)
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(*inputs), narrow)
     model.save_pretrained(tmp_path)
     assert_close(kind.from_pretrained(tmp_path)(*inputs), narrow)
+    inputs = tuple(tokens(200).values())
+    bare, grown = (lfattn.patch(copy.deepcopy(stock), window=8, max_length=x) for x in ("any", 202))
+    assert_close(bare(*inputs), grown(*inputs), **CLOSE)
 
 
 def test_a_forward_with_a_mask_over_pairs_is_refused():
@@ -267,7 +270,7 @@ def test_dilation_warns_where_it_rewrites_trained_windows(recwarn):
     with pytest.warns(UserWarning, match=r"dilation=2 also changes .* layers \[1\].*layers="):
         model = lfattn.patch(tiny("modernbert"), window=16, dilation=2)
     assert [x.dilation for x in lfattn.describe(model).layers] == [(2,), (2,)]
-    lfattn.patch(model, window=16, layers={0: {"dilation": 2}})
+    lfattn.patch(tiny("modernbert"), window=16, layers={0: {"dilation": 2}})
     assert not recwarn
 
 
@@ -281,7 +284,7 @@ def test_length_limits_are_never_lowered_and_come_back(tmp_path):
 
     for model_type, found, patched in (("t5", 9000, 9000), ("bert", 9000, 4096), ("t5", 512, 4096)):
         tokenizer = word_tokenizer(model_max_length=found)
-        model = lfattn.patch(tiny(model_type), tokenizer=tokenizer)
+        model = lfattn.patch(tiny(model_type), tokenizer=tokenizer, max_length=4096)
         assert tokenizer.model_max_length == patched
         lfattn.unpatch(model)
         assert tokenizer.model_max_length == found

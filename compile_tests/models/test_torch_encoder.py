@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lfattn
-from compile_tests.support.models import ends, tiny
+from compile_tests.support.models import ends
 from lfattn.hf import torch_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested.tensor|mismatched)")
@@ -120,11 +120,6 @@ def test_a_subclass_is_served_only_if_it_calls_its_attention():
     assert_close(lfattn.patch(layer, window=4, global_tokens="none")(x), expected)
     with pytest.raises(lfattn.UnsupportedModelError, match="never called self_attn"):
         lfattn.patch(Rotary(32, 4), window=4)
-
-
-def test_beside_a_transformers_model_it_stays_stock():
-    model = lfattn.patch(nn.Sequential(tiny("bert"), encoder()), window=4)
-    assert [lfattn.describe(x).patched for x in model] == [True, False]
 
 
 def test_a_torch_that_ignores_the_switch_is_an_error(monkeypatch):

@@ -111,7 +111,7 @@ def test_it_is_kept_and_undone(tmp_path):
         assert lfattn.describe(again).unpad
         assert not again(**inputs)[0][1, 20:].any()
     assert lfattn.describe(model).options["unpad"]
-    assert lfattn.patch(model)(**inputs)[0][1, 20:].all()
+    assert lfattn.patch(model, unpad=False)(**inputs)[0][1, 20:].all()
 
 
 def test_what_would_change_is_refused():

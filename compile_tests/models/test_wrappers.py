@@ -119,7 +119,7 @@ def test_a_seq2seq_encoders_table_of_another_length(tmp_path):
     [
         (subclass, "extend", KeyboardInterrupt),
         (nn.Module, "add_module", torch.OutOfMemoryError),
-        (tokenizers, "_new_length", KeyboardInterrupt),
+        (tokenizers, "lengthen", KeyboardInterrupt),
     ],
 )
 def test_a_patch_that_fails_half_way_changes_nothing(was_patched, owner, name, error):

@@ -51,6 +51,8 @@ _NECESSITIES = {
 }
 ONNX_EXPORTER = _NECESSITIES["onnx_exporter"][0]
 SAVED_PREFIX = "_raw_saved_"  # of the attributes by which torch's own nodes show what they hold
+# A module's own step of `load_state_dict`. The public hook would put a counter into each pickle.
+LOAD_WEIGHTS = "_load_from_state_dict"
 # The attributes under which torch's wrappers hold a module. They show in weights' names.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 

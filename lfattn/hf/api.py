@@ -16,17 +16,18 @@ from lfattn.hf.patching import (
     defaults,
     entries,
     held_configs,
+    holders,
     probe,
     tokenizers,
 )
 from lfattn.hf.patching.plan import PatchPlan, strip
-from lfattn.hf.patching.search import targets
+from lfattn.hf.patching.search import targets, wrappers_of
 from lfattn.hf.patching.target import Target
 from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime.settings import Exceptions
 from lfattn.hf.runtime.subclass import Inputs
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def patch(
@@ -39,43 +40,45 @@ def patch(
     global_tokens: str | Sequence[int] | None = None,
     global_projections: bool | None = None,
     max_length: int | Literal["any"] | None = None,
+    full_length: int | None = None,
     trained_length: int | None = None,
     overlap: int | None = None,
     balance: bool | None = None,
-    unpad: bool = False,
+    unpad: bool | None = None,
     tokenizer: object = None,
     example: Mapping[str, object] | None = None,
 ) -> Model:
-    """Give a Hugging Face encoder Longformer attention, in place. Patching again replaces this.
+    """Let a Hugging Face encoder read inputs of any length, in place.
 
-    The first six options name a pattern. With none of them, a document that fits the model's
-    trained length gets the stock outputs, and a longer one a window and the `"question"` rule.
+    With no options, an input that the stock model reads properly keeps its outputs. A longer one
+    gets a window, and the positions and global tokens that suit the model's head. Patching again
+    keeps each option that is left out.
 
     Args:
-        model: a `PreTrainedModel`, torch's own `nn.TransformerEncoder` or its layer, or a module
-            that holds one.
-        window: as in `sliding_window`. By default 512, or less for a shorter trained length.
-            A model trained with windows keeps them, and this then goes to its full layers.
+        model: a pipeline, a Sentence Transformers model, a `PreTrainedModel`, torch's own
+            `nn.TransformerEncoder` or its layer, or a module that holds some of these.
+        window: as in `sliding_window`, for inputs of every length. A model trained with windows
+            keeps them, and this then goes to its full layers.
         dilation: as in `sliding_window`.
         block: as in `sliding_window`.
         layers: exceptions to those three by layer, such as `{0: {"window": 32}}`.
         global_tokens: which tokens are global when a call brings no `global_attention_mask`:
-            each document's `"ends"` (the default), its `"first"`, `"none"`, those with the given
-            ids, or the `"question"`: all before a pair's second text, and a single text's ends.
-            For speech, images and series the default is their `"class"` and register tokens.
+            each document's `"ends"`, its `"first"`, `"none"`, those with the given ids, a pair's
+            shorter text (`"question"`) or its `"first_text"`, or the `"class"` tokens of an image.
         global_projections: add separate query, key and value weights for the global tokens' rows,
             starting as copies.
-        max_length: the position table grows to this by copying; 4096 by default. `"any"` sets no
-            limit, and leaves the table as it is.
-        trained_length: the longest input that the weights were last trained on, such as 384 for
-            SQuAD readers. Positions repeat below it.
+        max_length: `"any"` by default. With a number, the position table grows to it by copying,
+            as in the paper, for training.
+        full_length: documents up to this long keep full attention, also beside `window`.
+        trained_length: the longest input that the weights were last trained on. A longer
+            document's positions repeat below it.
         overlap: how many tokens are read twice where the positions start again, so that none
-            lacks its neighbours. An eighth of `trained_length` by default, and at most a quarter.
+            lacks its neighbours. At most a quarter of `trained_length`.
         balance: in a long document, keep the question's share of attention what it was at the
-            trained length. For readers and rerankers, with no pattern named.
-        unpad: run the layers on the batch's documents without their padding. The outputs at real
-            tokens are the same.
-        tokenizer: its `model_max_length` is raised to the model's.
+            trained length.
+        unpad: skip padding in training and in compiled code too. The outputs at real tokens are
+            the same.
+        tokenizer: one that you call yourself. Its limit is raised to the model's.
         example: the keyword inputs of one short call, for the trial run of a model whose input
             lfattn can't make up.
 
@@ -93,55 +96,69 @@ def patch(
         "global_tokens": global_tokens,
         "global_projections": global_projections,
         "max_length": max_length,
+        "full_length": full_length,
         "trained_length": trained_length,
         "overlap": overlap,
         "balance": balance,
         "unpad": unpad,
     }
     given = {name: x for name, x in options.items() if x is not None}
-    if stack := torch_encoder.layers_in(model):
-        others = {"tokenizer": tokenizer, "example": example, "unpad": unpad or None}
-        torch_encoder.patch(stack, {k: x for k, x in (given | others).items() if x is not None})
+    module, passed = holders.module_in(model)
+    stack = torch_encoder.layers_in(module)
+    if torch_encoder.is_alone(module):
+        others = {"tokenizer": tokenizer, "example": example}
+        torch_encoder.refuse_others(given | {k: x for k, x in others.items() if x is not None})
+        torch_encoder.patch(stack, given)
         return model
     if not isinstance(example, Mapping | None):
         raise TypeError("example must map the names of the model's inputs to tensors.")
     inputs = None if example is None else dict(example)
-    passed = [] if tokenizer is None else [tokenizers.checked(tokenizer)]
-    found, plans = targets(model), []
-    all_tokenizers = [*tokenizers.held_by(model), *passed]
-    for target, task_models in found:
-        settings = defaults.settings(target, given, all_tokenizers, probe.verify(target, inputs))
-        plans.append(PatchPlan(target, settings, task_models))
+    passed += [] if tokenizer is None else [tokenizers.checked(tokenizer)]
+    found, outermost = targets(module), wrappers_of(module)
+    wrappers = [holders.wrappers_around(target.encoder, outermost) for target, _ in found]
+    plans = []
+    for (target, task_models), around in zip(found, wrappers, strict=True):
+        held = [*filter(None, map(holders.tokenizer_of, around))]
+        limits = [tokenizers.stock_limit(x) for x in (*held, *passed)]
+        surroundings = defaults.Surroundings(
+            task_models,
+            probe.verify(target, inputs),
+            limit=min(limits[: len(held)], default=None),
+            tokenizer_length=next(iter(limits), None),
+            separator=holders.separator(around, passed),
+        )
+        plans.append(PatchPlan(target, defaults.settings(target, given, surroundings), task_models))
         probe.verify_options(target, plans[-1].settings, inputs)
-    messages = [x for plan in plans for x in advice.about(plan)]
-    messages += [x for plan in plans for x in advice.about_padding(plan, model, all_tokenizers)]
-    messages += [x for plan in plans for x in advice.about_questions(plan) if balance is None]
-    for message in dict.fromkeys(messages):
+    for message in dict.fromkeys(x for plan in plans for x in advice.about(plan, given, module)):
         warnings.warn(message, stacklevel=2)
-    with _changing(model, found, *all_tokenizers):
-        for plan in plans:
+    held = [x for around in wrappers for x in filter(None, map(holders.tokenizer_of, around))]
+    with _changing(module, found, *held, *passed):
+        for plan, around in zip(plans, wrappers, strict=True):
             plan.apply()
-        tokenizers.lengthen(model, passed, plans, max_length is not None)
+            holders.lengthen(plan.target.encoder, around, passed)
+        if stack:
+            torch_encoder.patch(stack, given)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Restore stock attention and the length limits, dropping the weights that `patch` added."""
-    if stack := torch_encoder.layers_in(model):
-        torch_encoder.unpatch(stack)
-        return model
-    found = targets(model)
+    module, passed = holders.module_in(model)
+    found = [] if torch_encoder.is_alone(module) else targets(module)
     patched = [
         x for x in found if x[0].state is not None or hasattr(x[0].model.config, entries.KEY)
     ]
-    with _changing(model, patched):
+    with _changing(module, patched):
         for target, task_models in patched:
             target.check_unwrapped()
             resize = target.tables.resized(target.stock_length, 1)
             resize(strip(target, task_models))
+    if stack := torch_encoder.layers_in(module):
+        torch_encoder.unpatch(stack)
     for target, _ in patched:
         if target.state is not None:
-            tokenizers.restore(model, target)
+            around = holders.wrappers_around(target.encoder, wrappers_of(module))
+            holders.restore(target.encoder, target.state.settings, around, passed)
     return model
 
 

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 from transformers import DataCollatorWithFlattening
 
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.hf.runtime import pairs
+from lfattn.hf.runtime.documents import Documents
+from lfattn.hf.runtime.settings import USUAL_LENGTH
+
 _NAME = "global_attention_mask"
 
 
-def question_mask(encoding: Any, question: int = 0) -> Any:
-    """Global attention for the first token and the question, from a tokenizer's output for pairs.
+def question_mask(encoding: Any, question: int | None = None) -> Any:
+    """The tokens that `global_tokens="question"` makes global, from a tokenizer's output for pairs.
 
     Args:
         encoding: what `tokenizer(questions, contexts)` returned, with a fast tokenizer.
-        question: 0 if the questions were the first texts, 1 if the second.
+        question: 0 if the questions are the first texts, and 1 if the second. By default it is
+            each pair's shorter text, if that has under 512 tokens.
 
     Returns:
         A mask of the same shape and kind as `encoding["input_ids"]`.
@@ -26,10 +32,14 @@ def question_mask(encoding: Any, question: int = 0) -> Any:
         raise ValueError("question_mask needs the output of a fast tokenizer, as it came.")
     rows = []
     for one in encoding.encodings:
-        if 1 not in one.sequence_ids:
+        parts, real = one.sequence_ids, torch.tensor([one.attention_mask]) == 1
+        if 1 not in parts:
             raise ValueError("question_mask needs pairs: call tokenizer(questions, contexts).")
-        rows.append([int(part == question) for part in one.sequence_ids])
-        rows[-1][one.attention_mask.index(1)] = 1
+        documents, second = Documents(real, real, None), parts.index(1)
+        last = max((at for at in range(second) if parts[at] == 0), default=int(documents.start))
+        borders = pairs.Borders(torch.tensor([[second]]), torch.tensor([[last]]))
+        longest = USUAL_LENGTH if question is None else MAX_LENGTH
+        rows += pairs.question(documents, borders, longest, question).long().tolist()
     ids = encoding["input_ids"]
     if isinstance(ids, Tensor):
         return ids.new_tensor(rows)

@@ -9,10 +9,11 @@ from torch import nn
 
 from lfattn.core.table import format_table
 from lfattn.hf import torch_encoder
+from lfattn.hf.patching import defaults, holders
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.multihead import SETTINGS
 from lfattn.hf.runtime.projections import has_global
-from lfattn.hf.runtime.settings import ANY, LAYER_OPTIONS, GlobalTokens
+from lfattn.hf.runtime.settings import ANY, GlobalTokens
 from lfattn.hf.runtime.state import SHARDING, Layer, layers_of
 
 
@@ -39,6 +40,7 @@ class Description:
     overlap: int = 0
     balance: bool = False
     reads_text: bool = True  # if not, it takes the sizes of input that the stock model takes
+    period: int | None = None  # a longer document's positions repeat below this
 
     def __repr__(self) -> str:
         state = "patched" if self.patched else "not patched"
@@ -67,18 +69,21 @@ class Description:
         if self.full_length is not None:
             lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
         lines.append(format_table(rows))
-        if self.overlap:
-            lines.append(f"Positions start again with an overlap of {self.overlap}.")
+        if self.period:
+            overlap = f", with an overlap of {self.overlap}" if self.overlap else ""
+            lines.append(f"Positions start again after {self.period}{overlap}.")
         if self.balance:
             lines.append("Global tokens keep their trained share of attention.")
         return "\n".join(lines)
 
 
-def describe(model: nn.Module) -> Description:
-    """The attention of each encoder layer. Prints as a table."""
-    if stack := torch_encoder.layers_in(model):
+def describe(model: object) -> Description:
+    """The attention of each encoder layer, of whatever `patch` takes. Prints as a table."""
+    model, _ = holders.module_in(model)
+    stack = torch_encoder.layers_in(model)
+    if torch_encoder.is_alone(model):
         return _describe_torch([layer.self_attn for layer in stack])
-    (target, _), *others = targets(model)
+    (target, task_models), *others = targets(model)
     if others:
         raise ValueError(f"model holds {1 + len(others)} models. Describe each on its own.")
     layers = [LayerDescription(window) for window in target.own_windows()]
@@ -96,8 +101,9 @@ def describe(model: nn.Module) -> Description:
         patched=True,
         max_length=limit,
         layers=tuple(layers),
-        options=settings.options(),
-        trained_length=settings.trained_length,
+        options=defaults.options(target, task_models),
+        trained_length=settings.trained_length if "trained_length" in settings.asked else None,
+        period=settings.trained_length if target.tables.is_absolute else None,
         full_length=settings.full_length,
         unpad=settings.unpad,
         is_sharded=SHARDING in vars(target.encoder),
@@ -120,7 +126,7 @@ def _describe_torch(attention: Sequence[nn.Module]) -> Description:
     layers, options = [], {}
     for module in attention:
         if (settings := vars(module).get(SETTINGS)) is not None:
-            options = {x: getattr(settings, x) for x in (*LAYER_OPTIONS, "layers", "global_tokens")}
+            options = settings.options(torch_encoder.OPTIONS)
         found = _describe_layer(layers_of(module).get(0), options.get("global_tokens", "none"))
         layers.append(found or LayerDescription(None))
     return Description("TransformerEncoder", bool(options), None, tuple(layers), options)

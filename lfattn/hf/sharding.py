@@ -10,10 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.patching import defaults
 from lfattn.hf.patching.search import holders_of, targets
 from lfattn.hf.patching.target import Target, sides
-from lfattn.hf.runtime import subclass
+from lfattn.hf.runtime import packing, subclass
 from lfattn.hf.runtime.state import SHARDING, STATE
 
 if TYPE_CHECKING:
@@ -25,11 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification")
 # Settings under which code outside attention needs tokens of other ranks, or the ranks part ways.
 _NOT_LOCAL = {
-    "conv_kernel_size": "its convolution reads neighbouring tokens",
-    "trigram_input": "its embeddings read neighbouring tokens",
-    "token_dropout": "it rescales its embeddings by the input's share of masked tokens",
-    "reset_position_index_per_cell": "it counts positions from the start of each table cell",
-    "expert_capacity": "its experts each take a fixed number of the input's tokens",
+    **packing.MIXING,
     "layerdrop": "each rank would skip other layers",
     "chunk_size_feed_forward": "each rank's number of tokens would have to be a multiple of it",
 }
@@ -68,7 +63,13 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
         facts["the patch"] = [target.settings() for target, _ in found]
     for target, task_models in found:
         state = getattr(target.encoder, STATE)
-        settings = defaults.without_overlap(state.settings, "its sequence is sharded")
+        if state.settings.overlap or state.settings.balance:
+            warnings.warn(
+                "A sharded sequence has no overlap and no balance, so this model's outputs on long "
+                "documents change. Patch it with overlap=0 and balance=False to accept that.",
+                stacklevel=2,
+            )
+        settings = dataclasses.replace(state.settings, overlap=0, balance=False)
         vars(target.encoder)[STATE] = dataclasses.replace(state, settings=settings)
         is_alone = not task_models and _is_outermost(model)
         has_token_head = is_alone and _is_named(target.model, _TOKEN_HEADS)
@@ -133,7 +134,7 @@ def objection(target: Target) -> str | None:
         return "its decoder attends to every token. Shard the encoder's class alone"
     if target.settings().unpad:
         return "unpad=True would give each rank other tokens. Patch it without"
-    if target.settings().balance:
+    if target.settings().balance and "balance" in target.settings().asked:
         return "balance=True is not served across ranks. Patch it without"
     if "position_ids" not in forward.names and (target.tables.tables or target.tables.generated):
         return "it takes no position_ids, so every slice would start at position 0"

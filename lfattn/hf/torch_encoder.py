@@ -15,28 +15,52 @@ from lfattn.hf.patching.search import holders_of
 from lfattn.hf.patching.undo import all_or_nothing
 from lfattn.hf.runtime import multihead, subclass
 from lfattn.hf.runtime.multihead import SETTINGS
-from lfattn.hf.runtime.settings import LAYER_OPTIONS, Settings
+from lfattn.hf.runtime.settings import ANY, LAYER_OPTIONS, Settings
 from lfattn.hf.runtime.state import LAYERS
 from lfattn.hf.runtime.subclass import Inputs
 
+OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens")
 # With these false, torch takes no fast path past the attention module.
 _LAYER_SWITCH, _STACK_SWITCH = "activation_relu_or_gelu", "use_nested_tensor"
 _BEFORE = "lfattn_switch"
 _REFUSAL = "lfattn can't patch this encoder: {}. Call lfattn.sliding_window in your own layer."
 
 
-def layers_in(model: object) -> list[nn.TransformerEncoderLayer]:
-    """None beside a transformers model, which is then what was meant."""
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    found = [x for x in modules if isinstance(x, nn.TransformerEncoderLayer)]
-    return [] if any(isinstance(x, PreTrainedModel) for x in modules) else found
+def layers_in(model: nn.Module) -> list[nn.TransformerEncoderLayer]:
+    """Those within a transformers model are part of its own design, and stay as they are."""
+    if isinstance(model, PreTrainedModel):
+        return []
+    if isinstance(model, nn.TransformerEncoderLayer):
+        return [model]
+    return list(dict.fromkeys(x for child in model.children() for x in layers_in(child)))
+
+
+def refuse_others(given: Inputs) -> None:
+    """An option at its default changes nothing, and so does no harm."""
+    if odd := sorted(
+        k for k, x in given.items() if k not in OPTIONS and x is not False and x != ANY
+    ):
+        raise ValueError(f"{odd[0]}= is for transformers' models, not torch's own. Leave it out.")
+
+
+def is_alone(model: nn.Module) -> bool:
+    """Whether there is such a layer, and no transformers model beside it."""
+    return bool(layers_in(model)) and not any(
+        isinstance(x, PreTrainedModel) for x in model.modules()
+    )
 
 
 def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
-    if odd := sorted(set(given) - {*LAYER_OPTIONS, "layers", "global_tokens"}):
-        raise ValueError(f"{odd[0]}= is for transformers' models, not torch's own. Leave it out.")
+    """Of the given options, it takes `OPTIONS`."""
+    earlier = vars(found[0].self_attn).get(SETTINGS)
+    given = (earlier.options(OPTIONS) if earlier else {}) | {
+        k: given[k] for k in OPTIONS if k in given
+    }
     if "window" not in given:
-        raise ValueError("torch's own encoder has no config to choose a window by. Pass window=.")
+        raise ValueError(
+            "torch's own encoder has no config to choose a window by. Pass window=, or patch the "
+            "other parts of this module on their own."
+        )
     settings = Settings(**given)
     if settings.global_tokens not in ("ends", "first", "none"):
         raise ValueError("global_tokens must be 'ends', 'first' or 'none' for torch's own encoder.")

@@ -22,6 +22,7 @@ from lfattn.hf.models import (
 )
 from lfattn.hf.models import own_attention as own
 from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Table
+from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.pickling import ROLES
 from lfattn.hf.runtime.subclass import Around, Inputs
 
@@ -62,10 +63,18 @@ def _pad_by_length(module: PreTrainedModel, inputs: Inputs) -> None:
         )
 
 
-def _patch_count(config: PreTrainedConfig) -> int:
-    """With the class token. Either size may be one number, or a height and a width."""
-    along = torch.tensor(config.image_size) // torch.tensor(config.patch_size)
-    return int(along.expand(2).prod()) + 1
+def _check_table(head: PreTrainedModel, inputs: Inputs) -> None:
+    """TAPAS's head pools by cell, and takes all past its last row or column for that one."""
+    types, config = inputs.get("token_type_ids"), head.config
+    if types is None or not hasattr(head, "column_output_weights") or not can_read(types):
+        return
+    for at, kind in ((2, "rows"), (1, "columns")):
+        most = getattr(config, f"max_num_{kind}")
+        if (last := int(types[..., at].max())) >= most:
+            raise ValueError(
+                f"This table has {last} {kind}, and the head tells only {most - 1} apart. Set "
+                f"model.config.max_num_{kind} to {last + 1}, or split the table."
+            )
 
 
 def _odd_config(config: PreTrainedConfig) -> str | None:
@@ -177,10 +186,12 @@ FAMILIES |= {
         pools_by_mask=True,
         capped=True,
     ),
-    "vit": Family(text=False, trained_length=_patch_count),
+    "vit": NOT_TEXT._replace(vouches=True),
     "vjepa2": NOT_TEXT._replace(within="encoder"),
-    "wav2vec2": Family(within="encoder", text=False),
-    "whisper": Family(text=False, capped=True, trained_length=lambda x: x.max_source_positions),
+    "wav2vec2": _SPEECH,
+    "whisper": _SPEECH._replace(
+        within=None, capped=True, trained_length=lambda x: x.max_source_positions
+    ),
     "xmod": Family(splits=_SPLITS, needs_padding="it picks an adapter for each row of the batch"),
     # Those with an attention class of their own.
     **_each(
@@ -231,7 +242,9 @@ FAMILIES |= {
     "squeezebert": _own("SqueezeBertSelfAttention", forward=own.squeezebert)._replace(
         needs_padding="its layers take the tokens last"
     ),
-    "tapas": _own("TapasSelfAttention")._replace(relative=True, capped=False),  # counts by cell
+    "tapas": _own("TapasSelfAttention")._replace(  # it counts positions by cell
+        relative=True, capped=False, read_head=_check_table
+    ),
     # Speech encoders with a position bias.
     **_each("parakeet_ctc parakeet_encoder", _PARAKEET),
     **_each("wav2vec2-bert wav2vec2-conformer", _CONFORMER),

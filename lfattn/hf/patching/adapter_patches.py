@@ -17,7 +17,7 @@ from lfattn.hf.runtime.state import OTHER_PATCHES, active_adapters, other_patch
 
 # These change no output, at any length that both can read.
 _ASIDE = {"max_length", "stock_length", "tokenizer_length", "separator", "unpad", "config"}
-_ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens"}
+_ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens", "separator_count", "asked"}
 
 
 def listed(model: nn.Module) -> dict[str, entries.Entry | None]:

@@ -1,40 +1,68 @@
-"""What `patch` warns of: things that it will do as asked, and that the caller may not want."""
+"""What `patch` warns of: options that it will honour, and that the caller may not want."""
 
 from collections.abc import Iterator
 
 from torch import nn
 
-from lfattn.hf.patching import defaults, layers
+from lfattn.hf.patching import defaults, heads, layers
 from lfattn.hf.patching.plan import PatchPlan
-from lfattn.hf.patching.tokenizers import Tokenizer
-from lfattn.hf.runtime.input_checks import LEFT_PADDING
-from lfattn.hf.runtime.settings import ANY
-
-_TOKEN_TASKS = ("ForQuestionAnswering", "ForQuestionAnsweringSimple", "ForTokenClassification")
+from lfattn.hf.patching.probe import Findings
+from lfattn.hf.runtime.subclass import Inputs
 
 
-def about(plan: PatchPlan) -> Iterator[str]:
-    target, settings = plan.target, plan.settings
-    stock = settings.trained_length or settings.stock_length
-    patterns = [layer.pattern for layer in plan.layers if layer.pattern]
-    widest = max((x.left + x.right + x.block - 1 for x in patterns), default=0)
-    yield from _about_trained_length(plan)
-    if stock and target.tables.tables and min(widest, plan.reach or 0) > stock:
+def about(plan: PatchPlan, given: Inputs, model: nn.Module) -> Iterator[str]:
+    """`model` and the options are what `patch` was given."""
+    yield from _about_lengths(plan, given)
+    yield from _about_pattern(plan, given)
+    yield from _about_padding(plan, given, model)
+
+
+def _about_lengths(plan: PatchPlan, given: Inputs) -> Iterator[str]:
+    target, settings, trained = plan.target, plan.settings, given.get("trained_length")
+    if (
+        trained
+        and target.family.text
+        and trained > (stock := defaults.stock_length(target, Findings()))
+    ):
         yield (
-            f"window {widest} is wider than the {stock} positions that the model was "
-            "trained on. Quality collapses there until it is fine-tuned."
+            f"trained_length={trained} is beyond the stock model's {stock} positions. Leave it "
+            "out, unless the model has been fine-tuned at that length."
         )
     if target.tables.tables and (plan.length or 0) < (target.tables.length or 0):
         yield (
             f"max_length={settings.max_length} drops the model's positions from "
             f"{plan.length} to {target.tables.length}, and any training that they had."
         )
-    if target.state and target.state.added_projections and not settings.global_projections:
+    is_short_head = heads.reading_for([target.model, *plan.task_models]).has_overlap
+    has_grown = (plan.length or 0) > (target.tables.length or 0)
+    if is_short_head and has_grown and settings.full_length and not settings.trained_length:
         yield (
-            "Patching again without global_projections=True drops the model's global projections."
+            f"max_length={settings.max_length} gives a copied position table, which is for "
+            "training. Untrained, this head goes wrong at its later positions. Leave max_length "
+            "out, or pass trained_length= too."
         )
+    wants_overlap = given.get("overlap", trained) and target.tables.is_absolute
+    if wants_overlap and (reason := defaults.against_overlap(target, settings)):
+        yield (
+            f"This model gets overlap=0, since {reason}. It may then miss a name or an answer "
+            "that lies across a restart of the positions. Pass overlap=0 to accept that."
+        )
+
+
+def _about_pattern(plan: PatchPlan, given: Inputs) -> Iterator[str]:
+    target, settings = plan.target, plan.settings
+    stock = settings.trained_length or settings.stock_length
+    patterns = [layer.pattern for layer in plan.layers if layer.pattern]
+    widest = max((x.left + x.right + x.block - 1 for x in patterns), default=0)
+    if given and stock and target.tables.tables and min(widest, plan.reach or 0) > stock:
+        yield (
+            f"window {widest} is wider than the {stock} positions that the model was "
+            "trained on. Quality collapses there until it is fine-tuned."
+        )
+    if target.state and target.state.added_projections and not settings.global_projections:
+        yield "global_projections=False drops the model's global projections."
     named = layers.numbered(settings.layers, len(plan.layers))
-    for option in ("dilation", "block"):
+    for option in given.keys() & {"dilation", "block"}:
         rewritten = [
             layer.number
             for layer, own in zip(plan.layers, target.own_windows(), strict=True)
@@ -48,57 +76,18 @@ def about(plan: PatchPlan) -> Iterator[str]:
                 f"trained with. To spare them, set it by layer with layers={{n: {{{option!r}: "
                 f"{value}}}}} instead."
             )
-    classes = [cls.__name__ for x in (target.model, *plan.task_models) for cls in type(x).__mro__]
-    if settings.unpad and any("ForQuestionAnswering" in name for name in classes):
+
+
+def _about_padding(plan: PatchPlan, given: Inputs, model: nn.Module) -> Iterator[str]:
+    """Of what reads the outputs at padding."""
+    settings, models = plan.settings, [plan.target.model, *plan.task_models]
+    if given.get("unpad") and heads.reading_for(models) is heads.READER:
         yield (
             "With unpad=True this head's logits at padding are not those that it was trained to "
             "give. Mask them before you take the best span."
         )
-    is_token_task = any(name.endswith(_TOKEN_TASKS) for name in classes)
-    if is_token_task and settings.full_length and not settings.trained_length:
-        yield (
-            "Pass trained_length= with the longest input that this head was fine-tuned on, such "
-            "as 384 for SQuAD readers or 128 for most taggers. Such heads go wrong at positions "
-            "and distances that fine-tuning never showed them, which long documents reach."
-        )
-
-
-def _about_trained_length(plan: PatchPlan) -> Iterator[str]:
-    target, trained = plan.target, plan.settings.trained_length
-    before = target.state and target.state.settings
-    was_shorter = before and before.trained_length not in (None, trained)
-    fix = (
-        "Unless the model has been fine-tuned at that length, pass the longest input that it was "
-        "trained on. After a patch, max_seq_length is no longer that."
-    )
-    if trained and target.family.text and trained > (stock := defaults.trained_length(target)):
-        yield f"trained_length={trained} is beyond the stock model's {stock} positions. {fix}"
-    elif trained and before and was_shorter and trained == before.max_length:
-        yield f"trained_length={trained} was this model's max_length until now. {fix}"
-
-
-def about_questions(plan: PatchPlan) -> Iterator[str]:
-    """For a caller who has not chosen `balance`."""
-    if plan.settings.asked_length != ANY or not plan.settings.full_length:
-        return
-    for model in (plan.target.model, *plan.task_models):
-        names = " ".join(cls.__name__ for cls in type(model).__mro__)
-        ranks = "ForSequenceClassification" in names and model.config.num_labels == 1
-        if ranks or "ForQuestionAnswering" in names:
-            yield (
-                "If this head reads a question beside a document, pass balance=True. Without it, "
-                "the longer the document, the less the question's tokens attend to each other, "
-                "which favours long passages and weakens answers. balance=False silences this."
-            )
-
-
-def about_padding(plan: PatchPlan, given: nn.Module, tokenizers: list[Tokenizer]) -> Iterator[str]:
-    """Of what reads the outputs at padding. `given` is what `patch` was given."""
-    if plan.may_pool and any(getattr(x, "padding_side", None) == "left" for x in tokenizers):
-        yield LEFT_PADDING
-    settings = plan.settings
     is_bare = (settings.full_length or settings.window is None) and not settings.unpad
-    expansions = (getattr(module, "query_expansion", None) for module in given.modules())
+    expansions = (getattr(module, "query_expansion", None) for module in model.modules())
     if not is_bare and any(isinstance(x, dict) and not x.get("attend") for x in expansions):
         yield (
             "This model's query expansion scores the vectors of masked tokens. With a pattern or "

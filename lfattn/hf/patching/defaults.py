@@ -1,74 +1,200 @@
 """The settings for what the caller of `patch` left out."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from lfattn.core.pattern import as_integer
-from lfattn.hf.patching import layers
+from transformers import PreTrainedModel
+
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.hf.patching import heads, layers
 from lfattn.hf.patching.probe import Findings
 from lfattn.hf.patching.target import Target
-from lfattn.hf.patching.tokenizers import LENGTH, Tokenizer
-from lfattn.hf.runtime.settings import ANY, PATTERN_OPTIONS, Settings, usual_overlap
+from lfattn.hf.runtime.settings import ANY, OPTIONS, USUAL_LENGTH, Settings
 from lfattn.hf.runtime.subclass import Inputs
 
 WINDOW = 512
 _NARROW_WINDOW = 128
-_USUAL_TRAINED_LENGTH = 512  # for a model that doesn't say, as T5 may not
+_WIDEST_BALANCED = 248  # head size
+_CHOSEN = (
+    "window",
+    "global_tokens",
+    "max_length",
+    "full_length",
+    "trained_length",
+    "overlap",
+    "balance",
+)
 
 
-def settings(
-    target: Target, given: Inputs, tokenizers: Sequence[Tokenizer], trial: Findings
-) -> Settings:
-    windows, earlier = target.own_windows(), target.state and target.state.settings
-    trained = given.get("trained_length")
-    trained = None if trained is None else as_integer("trained_length", trained)
-    found: Inputs = {
-        "window": None if "window" in given else _window(target, trained),
-        "max_length": _length(target),
-        "separator": _separator(target, tokenizers),
-        "every_layer": all(windows),
+class Surroundings(NamedTuple):
+    """What is known of an encoder beyond itself."""
+
+    task_models: Sequence[PreTrainedModel] = ()  # the other models that hold it
+    trial: Findings = Findings()
+    limit: int | None = None  # of a sentence model around it
+    tokenizer_length: int | None = None
+    separator: tuple[int, int] | None = None  # its id, and how many part a pair's texts
+
+
+def settings(target: Target, given: Inputs, around: Surroundings) -> Settings:
+    """A model that is patched already keeps all that the given options don't bear on."""
+    separator, count = around.separator or _separator(target)
+    facts: Inputs = {
+        "separator": separator,
+        "separator_count": count,
+        "every_layer": all(target.own_windows()),
         "stock_length": target.stock_length,
-        "overlap": usual_overlap(trained),
+        "tokenizer_length": around.tokenizer_length,
         "is_sinusoid": target.tables.is_sinusoid,
-        "class_tokens": trial.class_tokens,
-        "splits": trial.splits,
+        "class_tokens": around.trial.class_tokens,
+        "splits": around.trial.splits,
     }
-    rule = target.family.rule
-    found["global_tokens"] = "none" if rule == "class" and not any(trial.class_tokens) else rule
-    stock = trial.trained_length or trained_length(target)
-    if earlier:
-        found["tokenizer_length"] = earlier.tokenizer_length
-        found["is_sinusoid"] &= earlier.is_sinusoid or earlier.table_length is None
-    elif tokenizers:
-        found["tokenizer_length"] = int(tokenizers[0].model_max_length)
-    if not any(windows) and given.keys().isdisjoint(PATTERN_OPTIONS):
-        found["full_length"] = trained or stock
-        found["global_tokens"] = "question" if rule == "ends" else found["global_tokens"]
-    asked = Settings(**found | given)
+    if target.state is None:
+        found = _completed(target, given, around)
+    else:
+        earlier = target.settings()
+        asked = earlier.options(earlier.asked)
+        found = earlier.options(OPTIONS) | _changes(target, asked, given, around) | given
+        given = asked | given
+        facts["tokenizer_length"] = earlier.tokenizer_length
+        facts["is_sinusoid"] &= earlier.is_sinusoid or earlier.table_length is None
+    result = Settings(**found | facts, asked=tuple(given))
+    _check_size(target, result, around.trial)
+    has_overlap = target.tables.is_absolute and not against_overlap(target, result)
+    return result if has_overlap else dataclasses.replace(result, overlap=0)
+
+
+def options(target: Target, task_models: Sequence[PreTrainedModel]) -> Inputs:
+    """Those that give a stock model this one's attention. Defaults are left out where they do."""
+    now, around = target.settings(), Surroundings(task_models)
+    found = now.options([*now.asked, "max_length"] + ["layers"] * bool(now.layers))
+    again = Settings(
+        **_completed(target, {k: x for k, x in found.items() if x is not None}, around)
+    )
+    if now.window is None and again.window is not None:  # full layers stay so at every length
+        found["full_length"] = MAX_LENGTH
+    elif again.options(_CHOSEN) != now.options(_CHOSEN):
+        found = now.options(_CHOSEN) | found
+    return {"trained_length": None} | found
+
+
+def _changes(target: Target, asked: Inputs, given: Inputs, around: Surroundings) -> Inputs:
+    """The defaults that the given options change. The global tokens stay what they were."""
+    before, after = (_completed(target, x, around) for x in (asked, asked | given))
+    changes = {name: x for name, x in after.items() if x != before.get(name)}
+    if None not in (before["window"], after["window"]):
+        changes.pop("global_tokens", None)
+    return changes
+
+
+def _completed(target: Target, given: Inputs, around: Surroundings) -> Inputs:
+    """`given`, with the other options' defaults."""
+    fields: Inputs = {"window": None, **given, "overlap": 0}
+    checked = Settings(**fields)
+    family, windows = target.family, target.own_windows()
+    stock = min(
+        x for x in (stock_length(target, around.trial), None if any(windows) else around.limit) if x
+    )
+    trained, is_named = checked.trained_length, _names_pattern(checked)
+    # The paper's model, whose positions run through a table of their own, is for training.
+    has_grown = (target.tables.length or 0) > (target.stock_length or 0)
+    is_paper = is_named or checked.asked_length not in (None, ANY) or has_grown
+    reading = heads.reading_for([target.model, *around.task_models])
+    is_bare_text = family.text and not (is_paper or any(windows))
+
+    found: Inputs = {
+        "max_length": _length(target),
+        "trained_length": trained,
+        "overlap": (trained or 0) // 8,
+    }
+    # Relative positions never start again, so there the period only sets the window.
+    has_period = target.is_placed if target.tables.is_absolute else stock <= USUAL_LENGTH
+    if is_bare_text and trained is None and has_period:
+        period = found["trained_length"] = min(reading.period or stock, stock)
+        found["overlap"] = period // 8 * reading.has_overlap
+    found["balance"] = is_bare_text and reading.balance and _can_balance(target)
+    if "window" not in given:
+        found["window"] = _window(target, found["trained_length"], is_named)
+        if _has_full_layers_too(target) and not is_paper:
+            found["window"] = (trained or stock) // 2 * 2
+    keeps_short = not is_named and found["window"] is not None
+    found["full_length"] = (trained or stock) if keeps_short else None
+
+    rule = (
+        "none" if family.rule == "class" and not any(_class_tokens(target, around)) else family.rule
+    )
+    if rule == "ends" and keeps_short:
+        rule = "question" if is_paper else reading.global_tokens
+    return found | {"global_tokens": rule} | given
+
+
+def _names_pattern(x: Settings) -> bool:
+    """Whether the caller's options change the pattern, which then holds at every length."""
+    for options in ({"dilation": x.dilation, "block": x.block}, *x.layers.values()):
+        for name, value in options.items():
+            if (
+                name == "window"
+                or max(value if isinstance(value, Sequence) else [value], default=1) != 1
+            ):
+                return True
+    return x.window is not None or x.global_projections
+
+
+def _has_full_layers_too(target: Target) -> bool:
+    return any(windows := target.own_windows()) and not all(windows)
+
+
+def _window(target: Target, period: int | None, is_named: bool) -> int | None:
+    if reason := target.family.needs_window and target.family.needs_window(target.config):
+        raise target.refusal(reason)
+    # An image's neighbours are not those of a band, and no window serves one untrained.
+    is_image = not (target.family.text or target.hears)
+    if any(target.own_windows()) or (is_image and not is_named and period is None):
+        return None
+    widest = target.stock_length or WINDOW
+    if period is not None:  # by the trials in docs/results.md
+        widest = max(period * 2 // 3, min(period, _NARROW_WINDOW))
+    return min(WINDOW, widest // 2 * 2)
+
+
+def _length(target: Target) -> int | str | None:
+    if not target.family.text:
+        return None
+    return ANY if target.tables.can_grow or target.tables.limit is None else target.tables.length
+
+
+def _class_tokens(target: Target, around: Surroundings) -> tuple[int, int]:
+    return target.state.settings.class_tokens if target.state else around.trial.class_tokens
+
+
+def _can_balance(target: Target) -> bool:
+    config = target.config
+    size = getattr(config, "head_dim", None) or config.hidden_size // target.heads
+    is_capped = getattr(config, "attn_logit_softcapping", None)
+    return target.can_balance and size <= _WIDEST_BALANCED and not is_capped
+
+
+def stock_length(target: Target, trial: Findings) -> int:
+    """The longest input that the stock model was made for."""
+    if trial.trained_length is not None:
+        return trial.trained_length
+    if target.family.trained_length is not None:
+        return target.family.trained_length(target.config)
+    stated = target.stock_length or target.tables.size or vars(target.config).get("n_positions")
+    return stated or USUAL_LENGTH
+
+
+def _check_size(target: Target, settings: Settings, trial: Findings) -> None:
     is_fixed = not target.family.text and (trial.is_only_length or target.family.capped)
-    if is_fixed and (asked.max_length or 0) > stock:
+    if is_fixed and (settings.max_length or 0) > (stock := stock_length(target, trial)):
         raise target.refusal(
             f"it reads inputs of one size, which make {stock} tokens. Leave max_length out, and "
             "cut a longer input into pieces"
         )
-    if not (asked.overlap and target.tables.is_absolute):  # other positions never start again
-        return dataclasses.replace(asked, overlap=0)
-    return without_overlap(asked, _against_overlap(target, asked))
 
 
-def without_overlap(settings: Settings, reason: str | None) -> Settings:
-    if reason is None or settings.overlap == 0:
-        return settings
-    warnings.warn(
-        f"This model gets overlap=0, since {reason}. It may then miss a name or an answer that "
-        "lies across a restart of the positions. Pass overlap=0 to lfattn.patch to accept that.",
-        stacklevel=3,
-    )
-    return dataclasses.replace(settings, overlap=0)
-
-
-def _against_overlap(target: Target, settings: Settings) -> str | None:
+def against_overlap(target: Target, settings: Settings) -> str | None:
     if target.signature.is_foreign:
         return "its forward is not transformers' own, and may change the mask or the tokens"
     if target.family.appends:
@@ -80,39 +206,11 @@ def _against_overlap(target: Target, settings: Settings) -> str | None:
     return None
 
 
-def _window(target: Target, trained: int | None) -> int | None:
-    if reason := target.family.needs_window and target.family.needs_window(target.config):
-        raise target.refusal(reason)
-    if any(target.own_windows()):
-        return None
-    widest = target.stock_length or WINDOW
-    if trained is not None:  # by the trials in docs/results.md
-        widest = max(trained * 2 // 3, min(trained, _NARROW_WINDOW))
-    return min(WINDOW, widest // 2 * 2)
-
-
-def _length(target: Target) -> int | None:
-    length = target.tables.length
-    if not target.family.text:
-        return None
-    earlier = target.state and target.state.settings
-    if earlier and (earlier.table_length or earlier.asked_length == ANY):
-        length = earlier.max_length
-    if any(target.own_windows()) or not target.tables.can_grow:
-        return length
-    return max(LENGTH, length or target.tables.size or 0)
-
-
-def trained_length(target: Target) -> int:
-    if target.family.trained_length is not None:
-        return target.family.trained_length(target.config)
-    stated = target.stock_length or target.tables.size or vars(target.config).get("n_positions")
-    return stated or _USUAL_TRAINED_LENGTH
-
-
-def _separator(target: Target, tokenizers: Sequence[Tokenizer]) -> int | None:
-    names = ("sep_token_id", "eos_token_id")
-    found = [getattr(tokenizer, name, None) for tokenizer in tokenizers for name in names]
-    found.append(target.state and target.state.settings.separator)
-    found += [getattr(target.config, name, None) for name in names]
-    return next((x for x in found if isinstance(x, int)), None)
+def _separator(target: Target) -> tuple[int | None, int]:
+    """With no tokenizer to ask. RoBERTa's kin, known by their ids, put two between texts."""
+    if target.state is not None and target.state.settings.separator_count > 1:
+        return target.state.settings.separator, target.state.settings.separator_count
+    found = [target.state and target.state.settings.separator]
+    found += [getattr(target.config, name, None) for name in ("sep_token_id", "eos_token_id")]
+    separator = next((x for x in found if isinstance(x, int)), None)
+    return separator, 1 + ((getattr(target.config, "bos_token_id", None), separator) == (0, 2))

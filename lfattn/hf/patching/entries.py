@@ -9,7 +9,7 @@ from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.transformers_private import EXPERTS, set_implementation, stock_implementation
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 KEY = "lfattn"
 # Saved as the name of an implementation. There is none such, so transformers raises, quoting it.
 LOAD_GUARD = (
@@ -29,7 +29,7 @@ def of_encoder(target: Target) -> Entry:
     entry["layers"] = {str(number): dict(options) for number, options in settings.layers.items()}
     if not isinstance(settings.global_tokens, str):
         entry["global_tokens"] = list(settings.global_tokens)
-    entry["class_tokens"] = list(settings.class_tokens)
+    entry["class_tokens"], entry["asked"] = list(settings.class_tokens), list(settings.asked)
     return entry | {"max_length": settings.asked_length, "depth": len(target.runs())}
 
 

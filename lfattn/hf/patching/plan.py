@@ -8,13 +8,16 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.torch_private import LOAD_WEIGHTS
 from lfattn.hf.patching import entries, layers, offload
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import (
     config_view,
     forward,
+    placing,
     projections,
     slices,
+    state_dicts,
     subclass,
     table_rows,
     unpadding,
@@ -89,6 +92,13 @@ class PatchPlan:
             )
         if self.settings.table_length is not None and (period := self.settings.stock_length):
             tables.lengthen_lookups(period, self.settings.is_sinusoid, target.is_placed)
+            slices_buffers = (
+                family.appends or target.signature.is_foreign or not target.takes_positions
+            )
+            for module, _ in tables.buffers if slices_buffers else ():
+                subclass.extend(module, {"__getattr__": placing.around_buffers})
+            if hasattr(target.encoder, LOAD_WEIGHTS):
+                subclass.extend(target.encoder, {LOAD_WEIGHTS: state_dicts.around_loading})
         if family.switch is not None:
             family.switch(target.encoder, True)
 
@@ -172,11 +182,6 @@ class PatchPlan:
                 "its position table is adapted or quantised, so it can't be lengthened. Patch the "
                 "model before that"
             )
-        if self.settings.table_length and target.family.appends:
-            raise target.refusal(
-                "it needs a position table as long as its input. Give max_length a number, and "
-                "patch it before adapting or quantising that table"
-            )
         if trained is None:
             return
         if tables.limit and trained > (self.reach or 0):
@@ -192,7 +197,7 @@ class PatchPlan:
 
     def _check_rule(self) -> None:
         rule = self.settings.global_tokens
-        if rule not in (self.settings.rule, "ends"):
+        if rule not in (self.settings.rule, "ends") and self.target.family.text:
             raise ValueError(
                 f"global_tokens={rule!r} needs window=, since this model has windows and a rule "
                 "of its own. Or pass global_attention_mask= with each call."
@@ -200,14 +205,13 @@ class PatchPlan:
         family = self.target.family
         if rule != "none" and family.needs_band(self.target.config):
             raise self.target.refusal(f"{NO_GLOBALS}. Leave global_tokens out")
-        if family.rule == "class" and rule not in ("class", "ends", "first", "none"):
+        if family.rule == "class" and rule not in ("class", "ends", "first", "first_text", "none"):
             raise ValueError(f"global_tokens={rule!r} is for text. Use 'class', 'first' or 'none'.")
-        is_plain_text = family.text and not (family.causal or family.appends)
-        is_bare = self.settings.full_length and isinstance(self.settings.window, int)
-        if self.settings.balance and not (is_bare and is_plain_text):
+        has_short = self.settings.full_length and isinstance(self.settings.window, int)
+        if self.settings.balance and not (has_short and self.target.can_balance):
             raise ValueError(
                 "balance=True is for a text model that was trained with full attention, and a "
-                "patch that names no pattern. Leave out either the pattern or balance."
+                "patch that keeps that for short documents. Leave out the pattern or balance."
             )
         size = getattr(self.target.config, "vocab_size", 0)
         for token in () if isinstance(rule, str) else rule:

@@ -13,13 +13,8 @@ from lfattn.hf.runtime.family import FAMILIES, TEXT
 from lfattn.hf.runtime.state import patched_encoders, state_of
 
 
-def targets(model: object) -> list[tuple[Target, list[PreTrainedModel]]]:
+def targets(model: nn.Module) -> list[tuple[Target, list[PreTrainedModel]]]:
     """One for each encoder, with the other task models that share it."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be a torch module, got a {type(model).__name__}. "
-            "Pass what AutoModel.from_pretrained returns, or a pipeline's .model."
-        )
     found: dict[nn.Module, tuple[Target, list[PreTrainedModel]]] = {}
     task_models = (x for inner in _outermost(model) for x in _task_models_of(inner))
     for task_model in dict.fromkeys(task_models):

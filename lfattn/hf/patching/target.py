@@ -18,8 +18,8 @@ from lfattn.hf.runtime.input_checks import TWO_WAY
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import Layer, layers_of, state_of
 
-_INPUTS = {"input_ids", "input_features", "input_values", "past_values"}
-_INPUTS |= {"pixel_values", "pixel_values_videos"}
+_SOUND = {"input_features", "input_values"}
+_INPUTS = {"input_ids", "past_values", "pixel_values", "pixel_values_videos", *_SOUND}
 # The general route for text reads the first of these.
 _WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
 
@@ -79,10 +79,24 @@ class Target:
         return subclass.signature_of(subclass.forwards_of(self.encoder)[-1].forward)
 
     @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in self.signature.names or self.family.table is not None
+
+    @property
     def is_placed(self) -> bool:
         """Whether its positions are absolute, and we can choose them."""
-        takes_positions = "position_ids" in self.signature.names or self.family.table is not None
-        return self.tables.is_absolute and takes_positions
+        return self.tables.is_absolute and self.takes_positions
+
+    @property
+    def can_balance(self) -> bool:
+        family = self.family
+        return family.text and not (family.causal or family.appends or any(self.own_windows()))
+
+    @property
+    def hears(self) -> bool:
+        """Whether its input is sound."""
+        is_sound = not _SOUND.isdisjoint(self.signature.names)
+        return is_sound or self.model.main_input_name in _SOUND
 
     @property
     def heads(self) -> int:

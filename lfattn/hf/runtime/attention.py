@@ -12,7 +12,7 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.dependencies import changed
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime import balance, fast_paths, input_checks, padding, score_terms
+from lfattn.hf.runtime import balance, fast_paths, input_checks, packing, padding, score_terms
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.input_checks import OtherAttentionError, is_known
@@ -60,7 +60,7 @@ def attend(
             raise OtherAttentionError("it adds a bias of its own for every pair of tokens")
     layout = call.layout_at(query, attention_mask, others.get("cu_seq_lens_q"))
     masks = _on(query.device, layout.masks if call.unpadded is None else call.unpadded.masks)
-    pattern = None if layout.is_full else layer.pattern
+    pattern = None if layout.is_full and layer.has_globals else layer.pattern
     special = None if pattern is None else lfattn_global_qkv
     has_choice = call.across_ranks is None and not call.wants_weights
     table = position_bias if isinstance(position_bias, Tensor) else None
@@ -88,17 +88,22 @@ def attend(
         dropout=Dropout(dropout, draw_seed(query.device)) if dropout > 0 else None,
         content=position_bias if isinstance(position_bias, ContentBias) else None,
     )
-    if isinstance(special, Linears) and s_aux is None and has_choice:
+    spoilt = None
+    if masks.segment_ids is not None and call.across_ranks is None:
+        op_call, spoilt = packing.isolated(op_call)
+    if isinstance(special, Linears) and s_aux is None and has_choice and spoilt is None:
         most = layout.most_globals if call.unpadded is None else None
         return fast_paths.with_linears(op_call, special, most).transpose(1, 2), None
     if isinstance(special, Linears):
         special = special.project(query.shape[1])
+    if special is not None and spoilt is not None:
+        special = packing.finite(special)
     op_call = op_call._replace(global_qkv=special)
 
     if call.wants_weights and family.banded:
         out, banded = weights.with_band(op_call, call.copies)
-        return out.transpose(1, 2), banded
-    if call.log_ratios is not None:
+        return packing.respoilt(out, spoilt).transpose(1, 2), banded
+    if call.log_ratios is not None and layer.has_globals:
         op_call = balance.balanced(op_call, call.log_ratios)
     real, square = masks.attention_mask, None
     if is_known(layout.fits == 0) or family.banded or call.across_ranks is not None:
@@ -119,7 +124,7 @@ def attend(
     if s_aux is not None:
         kept = torch.sigmoid(lse - s_aux[:, None])[..., None].to(out.dtype)
         out, square = out * kept, None if square is None else square * kept
-    return out.transpose(1, 2), square
+    return packing.respoilt(out, spoilt).transpose(1, 2), square
 
 
 def _reach(

@@ -20,7 +20,7 @@ def log_ratios(masks: Masks, settings: Settings) -> Tensor | None:
     if is_global is None:
         return None
     assert settings.full_length is not None and isinstance(settings.window, int)
-    trained, reach = settings.full_length, settings.window // 2
+    trained, reach = settings.trained_length or settings.full_length, settings.window // 2
     documents = Documents(is_global, real, None if segments is None else numbered(segments))
     start, end, index = documents.start, documents.end, documents.index
 
@@ -32,14 +32,14 @@ def log_ratios(masks: Masks, settings: Settings) -> Tensor | None:
     last = torch.where(is_global, end, torch.minimum(index + reach, end))
     seen = count(documents.real & ~is_global, first, last).clamp(min=1)
     usual = (trained - count(documents.real & is_global, start, end)).clamp(min=trained // 4 + 1)
-    return (seen / usual).log() * (end - start >= trained)
+    return (seen / usual).log() * (end - start >= settings.full_length)
 
 
 def balanced(call: Call, ratios: Tensor) -> Call:
     is_global = call.masks.global_attention_mask
     if is_global is None or not score_terms.can_add(call):
         raise ValueError(
-            "balance=True can't be honoured with tensor parallelism, capped scores or heads of "
-            "over 248 dimensions. Patch the model without it."
+            "The balance can't be kept with tensor parallelism, capped scores or heads of over "
+            "248 dimensions. Patch the model with balance=False."
         )
     return score_terms.added(call, ratios / call.score_scale, is_global)

@@ -28,9 +28,10 @@ class EncoderCall(Scope):
     def __init__(self, state: State, inputs: Inputs, splits: bool, is_foreign: bool) -> None:
         super().__init__(state.depth)
         self.state, self.inputs, self.splits, self.is_foreign = state, inputs, splits, is_foreign
+        self.length = 0  # of a text, with its padding
         self.known_layout: masks.Layout | None = None
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`
-        self.copies: Copies | None = None  # of an input that an overlap has made longer
+        self.copies: Copies | None = None  # of an input whose tokens are repeated or moved
         self.unpadded: Unpadded | None = None
         self.log_ratios: Tensor | None = None  # for `balance=True`
         self.wants_weights = self.was_reached = False

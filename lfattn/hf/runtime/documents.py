@@ -17,6 +17,11 @@ class Documents:
         self.index = torch.arange(like.shape[1], device=like.device)
         self.start, self.end = self.first(self.real), self.last(self.real)
 
+    @property
+    def ends(self) -> Tensor:
+        """Flags the first and the last real token."""
+        return (self.index == self.start) | (self.index == self.end)
+
     def first(self, flags: Tensor) -> Tensor:
         """The index of the first flagged token, or `NOWHERE`."""
         return -self._largest(torch.where(flags, -self.index, -NOWHERE))

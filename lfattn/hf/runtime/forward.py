@@ -1,13 +1,17 @@
 """What a patched model does around its stock `forward`: check the input, and open the scopes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from lfattn.core.dependencies import changed
 from lfattn.hf.runtime import (
     balance,
+    batches,
+    copies,
     input_checks,
-    overlap,
+    packing,
     placing,
     subclass,
     unpadding,
@@ -43,6 +47,8 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), TEXT)
     if family.read_head is not None and not is_foreign:
         family.read_head(head, inputs)
+    if "decoder_input_ids" in names:
+        packing.refuse_decoder(inputs)
     ours = {x: inputs[x] for x in _FOR_ENCODER if x not in names and inputs.get(x) is not None}
     sees_them = is_foreign and takes_any
     if not sees_them:
@@ -60,6 +66,14 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 
 def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    take_from_head(inputs)
+    if groups := batches.groups(encoder, inputs, stock):
+        parts = (batches.taken(inputs, x) for x in groups)
+        # Apart from the head's call, which counts one run, and has keywords for the whole batch.
+        runs: Any = _HEAD_CALLS.run(
+            Scope(0), lambda: [around_encoder(encoder, x, stock) for x in parts]
+        )
+        return batches.joined(runs, groups, inputs["attention_mask"])
     return run(encoder, *prepare(encoder, inputs, stock), stock)
 
 
@@ -69,7 +83,6 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
     input_checks.warn_of_adapters(encoder)
     state: State = getattr(encoder, STATE)
     family, (names, _, is_foreign) = state.family, stock.signature
-    _take_from_head(inputs)
     input_checks.refuse_options(inputs, family.causal)
     passed = {k: x for k, x in inputs.items() if k not in _OURS or (is_foreign and k in names)}
     mask = inputs.get("attention_mask")
@@ -90,7 +103,8 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
     if family.text and tokens is not None:  # without, the stock model says what is missing
         input_checks.check_batched(tokens)
         layout = call.read_layout(tokens)
-        input_checks.warn_of_packing(inputs, layout.masks, state)
+        call.length = tokens.shape[1]
+        packing.check(encoder, inputs, layout.masks, state, call.length)
         passed, layout = placing.apply(encoder, call, passed, tokens, layout, names)
         call.known_layout = layout
         # Those come from within the layers, and must have the padded shape.
@@ -108,7 +122,7 @@ def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> 
     result = CALLS.run(call, lambda: own(encoder, passed, stock) if own else stock.run(passed))
     if not call.reached_attention() and not call.is_foreign and _always_attends(encoder):
         raise changed("transformers", "This patched model ran without calling lfattn's attention")
-    return result if call.copies is None else overlap.shortened(result, call.copies)
+    return result if call.copies is None else copies.shortened(result, call.copies)
 
 
 def _always_attends(encoder: nn.Module) -> bool:
@@ -125,7 +139,7 @@ def tokens_of(inputs: Inputs) -> Tensor | None:
     return inputs.get("inputs_embeds") if ids is None else ids
 
 
-def _take_from_head(inputs: Inputs) -> None:
+def take_from_head(inputs: Inputs) -> None:
     head = _HEAD_CALLS.read()
     if isinstance(head, _HeadCall):
         missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}

@@ -12,29 +12,17 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lfattn.backends.common import capture
 from lfattn.core import torch_private
-from lfattn.core.call import Masks
 from lfattn.core.layout import is_wrapped
-from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.state import OTHER_PATCHES, State, active_adapters, other_patch
+from lfattn.hf.runtime.state import OTHER_PATCHES, active_adapters, other_patch
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.onnx import exporters
 
 _ONES_AND_ZEROS = "Pass 1 for real tokens and 0 for padding: `mask == 0` for an additive mask."
-_LARGER_TABLE = (
-    "Shorten the document, or patch the model with a larger max_length and the other options that "
-    "lfattn.describe(model).options shows."
-)
-LEFT_PADDING = (
-    "With padding on the left, position 0 is padding, and a pooler or head that reads it may get "
-    "nothing of the text: only a short input under a bare patch is sure to get stock's outputs "
-    "there. Set the tokenizer's padding_side to 'right'."
-)
+_LARGER_TABLE = "Shorten the document, or patch the model with a larger max_length."
 NO_GLOBALS = "it can have no global tokens, whose position bias would be N x N"
 PAIR_MASK = "it has a mask over pairs of tokens, and not only padding"
 TWO_WAY = "If it is meant to look both ways, set is_causal=False in its config"
-_MASK, _FIRST_TOKENS = 0, -1  # for `_check`, in place of a table's rows
-_UNSAID = {"dilation": 1, "block": 1, "layers": {}, "global_projections": False}
-_packing_seen: set[object] = set()
+_MASK = 0  # for `_check`, in place of a table's rows
 
 
 class OtherAttentionError(ValueError):
@@ -105,19 +93,12 @@ def check_batched(tokens: Tensor) -> None:
         )
 
 
-def check_length(tokens: Tensor, limit: int, settings: Settings) -> None:
-    length = tokens.shape[1]
-    if length > limit:
-        options = {"max_length": int(length)} | {
-            name: x
-            for name, x in settings.options().items()
-            if name != "max_length" and x is not None and x != _UNSAID.get(name)
-        }
-        arguments = ", ".join([f"{name}={x!r}" for name, x in options.items()])
+def check_length(tokens: Tensor, limit: int) -> None:
+    if (length := tokens.shape[1]) > limit:
         raise ValueError(
             f"input_ids has {int(length)} tokens, but the position table holds {limit}. Call "
-            f"lfattn.patch(model, {arguments}), or truncate the input. With max_length='any' there "
-            "is no limit."
+            f"lfattn.patch(model, max_length={int(length)}), or truncate the input. With "
+            "max_length='any' there is no limit."
         )
 
 
@@ -147,27 +128,6 @@ def by_key(mask: Tensor | None) -> Tensor | None:
     return mask[:, 0, 0].exp() if mask.is_floating_point() else mask[:, 0, 0]
 
 
-def warn_of_packing(inputs: Inputs, masks: Masks, state: State) -> None:
-    """`position_ids` alone mean what they mean to stock, which may not be what a collator meant."""
-    positions = inputs.get("position_ids")
-    if positions is None or inputs.get("attention_mask") is not None or not can_read(positions):
-        return
-    if inputs.get("seq_idx") is not None or inputs.get("cu_seq_lens_q") is not None:
-        return
-    if on_gpu(positions):  # a collator makes all its batches alike, so one wait is enough
-        if (use := (id(state), torch.is_grad_enabled())) in _packing_seen:
-            return
-        _packing_seen.add(use)
-    if (masks.segment_ids is None or state.first_position > 0) and (positions[..., 1:] == 0).any():
-        problem = "keep packed documents apart by them"
-        problem = problem if masks.segment_ids is None else "count positions from 0"
-        warnings.warn(
-            f"position_ids start again at 0, but this model doesn't {problem}, patched or not. "
-            "Pass seq_idx= too, as lfattn.Collator does.",
-            stacklevel=2,
-        )
-
-
 def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
     others = None if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES)
     for name in active or active_adapters(model) if others else ():
@@ -175,36 +135,26 @@ def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
             warnings.warn(other_patch(name), stacklevel=2)
 
 
-def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool]:
+def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool | None]:
     """`mask` as bool, or None if that is known to be all true: kernels are faster without.
 
-    Also whether it is known to have padding on the left.
+    Also whether it has padding on the left, or None if that can't be read.
     """
     is_bool, is_readable = mask.dtype == torch.bool, can_read(mask)
     if is_readable and not on_gpu(mask) and mask.eq(1).all():
         return None, False  # the checks below would show in the time of a short query
     if is_readable and (may_wait or not on_gpu(mask)):
         real = mask != 0
-        facts = [real.all(), _pads_left(real), *([] if is_bool else [_is_sound(mask)])]
-        is_full, pads_left, *is_sound = torch.stack(facts).tolist()
-        if not all(is_sound):
+        facts = [real.all(), _pads_left(real), *([] if is_bool else [is_sound(mask)])]
+        is_full, pads_left, *soundness = torch.stack(facts).tolist()
+        if not all(soundness):
             _refuse_mask(mask)
         return None if is_full else real, pads_left
     if is_readable and not is_bool:
         _check(mask, _MASK)
     elif mask.is_floating_point() and not torch.onnx.is_in_onnx_export():
         mask = _compiled_check(mask, _MASK)  # and any nonzero integer counts as real
-    return mask != 0, False
-
-
-def warn_of_left_padding(real: Tensor, is_padded: bool, fits: int) -> Tensor:
-    """Returns `real`, by way of compiled code's check, or the compiler would drop that."""
-    if is_padded:
-        warnings.warn(LEFT_PADDING, stacklevel=2)
-    is_compiled = torch.compiler.is_compiling() and not is_exporting()
-    if is_compiled and real.is_cpu and not torch_private.is_transforming():
-        real = real & _compiled_check(real + fits > 0, _FIRST_TOKENS)
-    return real
+    return mask != 0, None
 
 
 def _pads_left(real: Tensor) -> Tensor:
@@ -243,24 +193,20 @@ _compiled_check.register_fake(lambda x, rows: x.clone())
 
 def _check(x: Tensor, rows: int) -> None:
     """Positions in a table of `rows`, or an attention mask."""
-    if rows == _FIRST_TOKENS:
-        if _pads_left(x):
-            warnings.warn(LEFT_PADDING, stacklevel=2)
-        return
-    is_sound = ((x >= 0) & (x < rows)).all() if rows else _is_sound(x)
+    is_valid = ((x >= 0) & (x < rows)).all() if rows else is_sound(x)
     if on_gpu(x):
         fix = f"position_ids. {_LARGER_TABLE}" if rows else f"attention_mask. {_ONES_AND_ZEROS}"
-        torch_private.device_assert(is_sound, f"lfattn: bad {fix}")
-    elif not is_sound and rows:
+        torch_private.device_assert(is_valid, f"lfattn: bad {fix}")
+    elif not is_valid and rows:
         raise ValueError(
             f"position_ids holds {int(x[(x < 0) | (x >= rows)].max())}, but the position table "
             f"goes from 0 to {rows - 1}. {_LARGER_TABLE}"
         )
-    elif not is_sound:
+    elif not is_valid:
         _refuse_mask(x)
 
 
-def _is_sound(mask: Tensor) -> Tensor:
+def is_sound(mask: Tensor) -> Tensor:
     is_binary = (mask == (mask != 0)).all()
     return is_binary & mask.any() if mask.is_floating_point() and mask.numel() else is_binary
 

@@ -9,7 +9,7 @@ from lfattn.core.call import Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.runtime import global_tokens
 from lfattn.hf.runtime.documents import Documents, numbered
-from lfattn.hf.runtime.input_checks import is_known, per_token, real_tokens, warn_of_left_padding
+from lfattn.hf.runtime.input_checks import is_known, per_token, real_tokens
 from lfattn.hf.runtime.settings import GlobalTokens
 from lfattn.hf.runtime.state import State
 from lfattn.hf.runtime.subclass import Inputs
@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     is_short: Tensor | None = None  # by token, whether its document is
     most_globals: int | None = None  # in an example, where that is known without reading a mask
     fits: int = 0  # 1 if padding gets stock's outputs. Symbolic for a dynamic length
+    pads_left: bool | None = False  # None if only the device knows
 
 
 def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: bool) -> Layout:
@@ -34,20 +35,22 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
     real = per_token("attention_mask", inputs.get("attention_mask"), tokens)
     segments = _segments(inputs, tokens, splits and real is None)
     given = per_token("global_attention_mask", inputs.get("global_attention_mask"), tokens)
-    full_length = settings.full_length if given is None else None
-    fits = 0
+    # Models that were stored with this rule took a mask as a call for the window at any length.
+    is_replaced = given is not None and settings.global_tokens == "first_text"
+    full_length = None if is_replaced else settings.full_length
+    layout = Layout(Masks(None, None, segments), None)
     if real is not None:
         real, pads_left = real_tokens(real, may_wait)
-        if not settings.unpad and (full_length or settings.window is None):
-            limit = min(full_length or MAX_LENGTH, MAX_LENGTH if pads_left else _PADDING_IS_READ)
-            fits = clamped(limit + 1 - tokens.shape[1], 0, 1)
-        fits = 1 if state.family.reads_padding else fits
-        if real is not None and state.may_pool and not is_known(fits == 1):
-            real = warn_of_left_padding(real, pads_left, fits)
+        is_fit = (
+            0
+            if is_replaced and settings.window is not None
+            else fits(state, tokens.shape[1], pads_left)
+        )
+        layout = Layout(Masks(real, None, segments), None, fits=is_fit, pads_left=pads_left)
     # A length that is dynamic takes the general way below, so that one graph serves all.
     if full_length is not None and is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
-        return Layout(Masks(real, None, segments), documents, is_full=True, fits=fits)
+        return layout._replace(documents=documents, is_full=True)
 
     documents = Documents(tokens, real, segments)
     is_one_document = real is None and segments is None and not state.family.text
@@ -56,11 +59,27 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
     is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
     if full_length is None:
         most = _MOST_GLOBALS.get(settings.rule) if given is None and segments is None else None
-        return Layout(Masks(real, is_global, segments), documents, most_globals=most, fits=fits)
-    # A document whose tokens are all global has full attention, with no branch on the data.
-    is_short = documents.end - documents.start < full_length
-    is_global = is_short.expand_as(documents.real) if is_global is None else is_global | is_short
-    return Layout(Masks(real, is_global, segments), documents, is_short=is_short, fits=fits)
+        layout = layout._replace(most_globals=most)
+    else:
+        # A document whose tokens are all global has full attention, with no branch on the data.
+        is_short = documents.end - documents.start < full_length
+        is_global = (
+            is_short.expand_as(documents.real) if is_global is None else is_global | is_short
+        )
+        layout = layout._replace(is_short=is_short)
+    return layout._replace(masks=Masks(real, is_global, segments), documents=documents)
+
+
+def fits(state: State, length: int, pads_left: bool | None = False) -> int:
+    """1 if the padding of an input of this length gets stock's outputs, and else 0."""
+    settings = state.settings
+    if state.family.reads_padding:
+        return 1
+    if settings.unpad or not (settings.full_length or settings.window is None):
+        return 0
+    limit = min(settings.full_length or MAX_LENGTH, MAX_LENGTH if pads_left else _PADDING_IS_READ)
+    found: int = clamped(limit + 1 - length, 0, 1)
+    return found
 
 
 def clamped(size: Any, least: Any, most: Any) -> Any:

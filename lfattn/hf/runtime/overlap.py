@@ -13,12 +13,11 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from lfattn.core import torch_private
 from lfattn.core.call import Masks
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.core.nested import Nested, each
+from lfattn.hf.runtime.copies import spread
 from lfattn.hf.runtime.input_checks import is_exporting
 from lfattn.hf.runtime.masks import Layout, clamped
 from lfattn.hf.runtime.positions import Restarts
 from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.weights import Copies
 
 
@@ -47,13 +46,13 @@ def plan(
     is_used, is_kept = slots <= first_copy[:, -1:], kept.gather(1, source) == slots
     copies = Copies(source, kept, is_kept)
 
-    real, is_global, segments = (x if x is None else _spread(x, copies) for x in layout.masks)
+    real, is_global, segments = (x if x is None else spread(x, copies) for x in layout.masks)
     real = is_used if real is None else real & is_used
     if is_global is not None:
         real, is_global = real & (is_kept | ~is_global), is_global & is_kept
     is_second = is_used & (first_copy.gather(1, source) != slots)
     back = torch.minimum(restarts.stride, positions).expand(batch, length)
-    positions = _spread(positions, copies) - _spread(back, copies) * is_second
+    positions = spread(positions, copies) - spread(back, copies) * is_second
     layout = layout._replace(masks=Masks(real, is_global, segments), documents=None, is_short=None)
     return copies, layout, positions
 
@@ -75,34 +74,3 @@ def _as_one_symbol(size: int) -> int:
     torch_private.promise(size >= 2)
     torch_private.promise(size <= MAX_LENGTH)
     return size
-
-
-def lengthened(inputs: Inputs, copies: Copies) -> Inputs:
-    """Those with an entry for each token get one for each copy."""
-    length = copies.kept.shape[1]
-    return {
-        name: _spread(x, copies)
-        if isinstance(x, Tensor) and x.dim() > 1 and x.shape[1] == length
-        else x
-        for name, x in inputs.items()
-    }
-
-
-def shortened(result: Nested, copies: Copies) -> Nested:
-    """Attention weights, which have four dimensions, already have the input's length."""
-    longer = copies.source.shape[1]
-    return each(
-        lambda x: _taken(x, copies.kept) if x.dim() == 3 and x.shape[1] == longer else x, result
-    )
-
-
-def _spread(x: Tensor, copies: Copies) -> Tensor:
-    return _taken(x, copies.source)
-
-
-def _taken(x: Tensor, index: Tensor) -> Tensor:
-    """(B or 1, N, ...) at (B, M). Whole rows are copied faster than `gather` copies entries."""
-    index = index.to(x.device)
-    if x.shape[0] != 1:
-        index = index + torch.arange(x.shape[0], device=x.device)[:, None] * x.shape[1]
-    return x.flatten(0, 1).index_select(0, index.flatten()).view(*index.shape, *x.shape[2:])

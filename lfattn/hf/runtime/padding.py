@@ -16,7 +16,7 @@ _PENALTY = 30_000.0  # finite in float16
 
 def asking(call: Call, real: Tensor, fits: int) -> Call:
     call = score_terms.added(call, torch.ones_like(real[:1, :1]), ~real * -_PENALTY, fits)
-    rows = None if is_known(fits == 1) else real | _as_flag(fits, real)
+    rows = None if is_known(fits == 1) else real | as_flag(fits, real)
     is_global = call.masks.global_attention_mask
     is_global = None if is_global is None else is_global & real
     return call._replace(masks=Masks(rows, is_global, call.masks.segment_ids))
@@ -29,10 +29,10 @@ def without_blind_rows(out: Tensor, lse: Tensor, call: Call) -> Tensor:
 
 def averaged(out: Tensor, value: Tensor, real: Tensor, fits: int) -> Tensor:
     """For a model that masks the rows of padding too, whose softmax is then uniform."""
-    is_read = (~real & _as_flag(fits, real))[:, None, :, None]
+    is_read = (~real & as_flag(fits, real))[:, None, :, None]
     return value.mean(2, keepdim=True).where(is_read, out)
 
 
-def _as_flag(fits: int | Tensor, like: Tensor) -> Tensor:
+def as_flag(fits: int | Tensor, like: Tensor) -> Tensor:
     """torch 2.16's ONNX exporter can't add a symbolic number to a tensor. A trace has a tensor."""
     return (fits if isinstance(fits, Tensor) else like.new_full((1, 1), fits, dtype=torch.long)) > 0

@@ -9,8 +9,9 @@ from typing import Any
 _RUNTIME = "lfattn.hf.runtime"
 _VALUES = {
     "state": f"{_RUNTIME}.state:State",
-    "settings": f"{_RUNTIME}.settings:Settings",
+    "settings": f"{_RUNTIME}.settings:restored",
     "layer": f"{_RUNTIME}.state:unpickled_layer",
+    "tokenizer mark": "lfattn.hf.patching.encoding:Mark",
     "sharding": f"{_RUNTIME}.sequence:Sharding",
     "config": f"{_RUNTIME}.config_view:view_of",
     "module": f"{_RUNTIME}.subclass:unpickled",
@@ -20,6 +21,8 @@ _VALUES = {
 # What may stand around a method. `families` adds its own functions, by their rows.
 ROLES = {
     "encoder": f"{_RUNTIME}.forward:around_encoder",
+    "loading weights": f"{_RUNTIME}.state_dicts:around_loading",
+    "buffers": f"{_RUNTIME}.placing:around_buffers",
     "head": f"{_RUNTIME}.forward:around_head",
     "feed-forward": f"{_RUNTIME}.slices:in_slices",
     "global projections": f"{_RUNTIME}.projections:around_attention",

@@ -1,13 +1,22 @@
-"""Gives the stock `forward` positions that its table has, and the copies that an overlap adds."""
+"""Gives the stock `forward` positions that its table has, and its tokens in the order to read."""
 
 import torch
 from torch import Tensor, nn
 
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.runtime import input_checks, masks, overlap, positions, subclass, table_rows
-from lfattn.hf.runtime.call import EncoderCall
-from lfattn.hf.runtime.state import State
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.runtime import (
+    copies,
+    hooks,
+    input_checks,
+    masks,
+    overlap,
+    positions,
+    subclass,
+    table_rows,
+)
+from lfattn.hf.runtime.call import CALLS, EncoderCall
+from lfattn.hf.runtime.state import SHARDING, State
+from lfattn.hf.runtime.subclass import Inputs, Stock
 
 
 def apply(
@@ -27,18 +36,29 @@ def apply(
     # Stock's defaults are slices of buffers that end where the table does.
     held = settings.table_length
     may_outrun = held is not None and not input_checks.is_known(tokens.shape[1] <= held)
-    if placed is None and may_outrun and can_place and not family.relative:
+    shifts = _shifts_left(encoder, call, layout, can_place)
+    if (
+        placed is None
+        and (may_outrun or (shifts and state.is_absolute))
+        and can_place
+        and not family.relative
+    ):
         placed = positions.as_stock(inputs, tokens, state)
-    if (may_outrun or restarts) and state.slices_types and passed.get("token_type_ids") is None:
+    lacks_types = "token_type_ids" in names and passed.get("token_type_ids") is None
+    if (may_outrun or restarts) and state.slices_types and lacks_types:
         passed["token_type_ids"] = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
     # Positions of our own making lie within the input's length, unless it is packed.
     by_value = can_place and (given is not None or masks.is_packed_by_name(inputs))
     placed = _within_table(encoder, state, tokens, placed, by_value)
 
     if placed is not None and restarts is not None:
+        hooks.refuse_attribution(encoder)
         multiple = getattr(getattr(encoder, "config", None), "chunk_size_feed_forward", 0) or 1
         call.copies, layout, placed = overlap.plan(layout, placed, restarts, settings, multiple)
-        passed = overlap.lengthened(passed, call.copies)
+    if shifts:
+        call.copies, layout, placed = copies.shifted_left(layout, placed, call.copies)
+    if call.copies is not None:
+        passed = copies.lengthened(passed, call.copies)
         if "attention_mask" in names and (real := layout.masks.attention_mask) is not None:
             real = real & call.copies.is_kept if family.pools_by_mask else real
             passed["attention_mask"] = real.long()
@@ -49,6 +69,39 @@ def apply(
         if not subclass.is_extended(table):  # `resize_position_embeddings` makes a new one
             subclass.extend(table, {"forward": family.table.forward})
     return passed, layout
+
+
+def _shifts_left(
+    encoder: nn.Module, call: EncoderCall, layout: masks.Layout, can_place: bool
+) -> bool:
+    """Whether a pooler could otherwise read padding, at which attention gives zeros."""
+    state = call.state
+    if not state.may_pool or state.family.banded or layout.pads_left is False:
+        return False  # a banded model's stock attention gives those zeros too
+    if input_checks.is_known(layout.fits == 1):
+        return False
+    is_followed = state.family.appends and call.inputs.get("pixel_values") is not None
+    is_fixed = call.is_foreign or is_followed or (state.is_absolute and not can_place)
+    if not (is_fixed or state.settings.has_blocks or SHARDING in vars(encoder)):
+        return True
+    if layout.pads_left:
+        raise ValueError(
+            "This input is padded on the left, so a pooler or head that reads position 0 would "
+            "get nothing of the text. Set the tokenizer's padding_side to 'right'."
+        )
+    return False
+
+
+def around_buffers(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    """For `__getattr__`. Code that we can't give positions slices these buffers to its length."""
+    found, name = stock.run(inputs), inputs["name"]
+    if name not in ("position_ids", "token_type_ids") or not isinstance(
+        call := CALLS.peek(), EncoderCall
+    ):
+        return found
+    # A foreign `forward` may add tokens of its own, such as a prompt.
+    index = torch.arange(found.shape[-1] + call.length, device=found.device)
+    return (index * (name == "position_ids")).view(*found.shape[:-1], -1)
 
 
 def _within_table(
@@ -73,7 +126,7 @@ def _within_table(
     if placed is not None and by_value:
         placed = input_checks.checked_positions(placed, limit + first)
     elif limit < MAX_LENGTH:
-        input_checks.check_length(tokens, limit, settings)
+        input_checks.check_length(tokens, limit)
     if placed is None or table is None or limit == rows or looks_beyond:
         return placed
     # Here, and not in the table, so that an adapter or a quantiser may stand around that.

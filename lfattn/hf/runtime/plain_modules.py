@@ -7,15 +7,16 @@ from torch.utils.module_tracker import ModuleTracker
 from lfattn.hf.runtime.input_checks import is_exporting
 
 
-def _hook_tables() -> list[str]:
-    """The private attributes in which a module keeps its hooks, found by registering some."""
+def _hook_table(kind: str) -> str:
+    """The private attribute in which a module keeps such hooks, found by registering one."""
     module = nn.Module()
-    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
-        getattr(module, f"register_{kind}_hook")(print)
-    return [name for name, x in vars(module).items() if isinstance(x, dict) and print in x.values()]
+    getattr(module, f"register_{kind}_hook")(print)
+    return next(k for k, x in vars(module).items() if isinstance(x, dict) and print in x.values())
 
 
-_OWN_HOOKS = _hook_tables()
+_OWN_HOOKS = {
+    x: _hook_table(x) for x in ("forward_pre", "forward", "full_backward_pre", "full_backward")
+}
 _SHARED_HOOKS = [
     name
     for name, x in vars(every_module).items()
@@ -28,11 +29,17 @@ def written_in(function: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
+def hooks_on(module: nn.Module, *kinds: str) -> list[object]:
+    """Each one's function, also from behind a `functools.partial`."""
+    hooks = [x for kind in kinds for x in getattr(module, _OWN_HOOKS[kind]).values()]
+    return [getattr(x, "func", x) for x in hooks]
+
+
 def is_plain(module: nn.Module) -> bool:
     """Not hooked or offloaded, and with a weight that is neither quantised nor sharded."""
     if "forward" in vars(module):
         return False
-    own = [len(getattr(module, name)) for name in _OWN_HOOKS]
+    own = [len(getattr(module, name)) for name in _OWN_HOOKS.values()]
     shared = [x for name in _SHARED_HOOKS for x in getattr(every_module, name).values()]
     # The FLOP counter's hooks only note which module is running.
     watch = [isinstance(getattr(x, "__self__", None), ModuleTracker) for x in shared if callable(x)]

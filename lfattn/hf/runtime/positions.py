@@ -40,7 +40,7 @@ def place(
     elif is_packed_by_name(inputs):
         offsets = _from_start(inputs, documents, first)
     elif period is not None:
-        offsets = _from_start(inputs, documents, first, documents.end >= period)
+        offsets = _from_start(inputs, documents, first, documents.end >= _most_stock(settings))
     elif (
         ((is_short := layout.is_short) is not None or is_any)
         and state.is_absolute
@@ -83,17 +83,37 @@ def _from_start(
     return offsets if only is None else torch.where(only, offsets, stock)
 
 
+def _most_stock(settings: Settings) -> int:
+    """The longest document that keeps the stock positions."""
+    return max(settings.full_length or 0, settings.trained_length or 0)
+
+
 def _repeated(
     offsets: Tensor, period: int, settings: Settings, layout: Layout, documents: Documents
 ) -> tuple[Tensor, Restarts]:
-    """Below `period`. Later tokens never take the positions of the leading global ones."""
-    is_global, kept = layout.masks.global_attention_mask, offsets.new_zeros(1, 1)
+    """Below `period`. The document never takes the positions of a question before or after it."""
+    is_global, index = layout.masks.global_attention_mask, documents.index
+    is_long = documents.last(documents.real & (offsets >= _most_stock(settings))) >= 0
+    before = after = offsets.new_zeros(1, 1)
+    text_end = documents.end
     if is_global is not None:
-        kept = documents.at(offsets, documents.first(documents.real & ~is_global))
-        kept = kept.clamp(0, period * 3 // 4)  # or the rest would share a handful of positions
-    # The whole overlap after one such token, and in proportion after more.
-    overlap = settings.overlap * (period - kept.clamp(min=1)) // max(period - 1, 1)
-    stride = period - kept - overlap
-    is_later, since = offsets >= period, (offsets - period).clamp(min=0) % stride
-    restarts = Restarts(overlap * (is_later & (since == 0) & documents.real), stride)
-    return torch.where(is_later, period - stride + since, offsets), restarts
+        in_text, most = documents.real & ~is_global, period * 3 // 4  # the rest need some too
+        before = documents.at(offsets, documents.first(in_text)).clamp(0, most)
+        if settings.global_tokens == "question":
+            text_end = documents.last(in_text)
+            after = documents.end - text_end  # of which one alone is the end, and no question
+            after = torch.minimum(after, most - before) * (is_long & (after > 1) & (text_end >= 0))
+    room = period - after
+    # The whole overlap beside one global token, and in proportion beside more.
+    overlap = settings.overlap * (room - before.clamp(min=1)) // max(period - 1, 1)
+    stride = room - before - overlap
+    is_later = offsets >= room.where(is_long, _most_stock(settings))
+    since = (offsets - room).clamp(min=0) % stride
+    offsets = torch.where(is_later, room - stride + since, offsets)
+    is_after = (after > 0) & (index > text_end) & documents.real
+    offsets = torch.where(
+        is_after, room + (index - text_end - 1).clamp(min=0) % after.clamp(min=1), offsets
+    )
+    return offsets, Restarts(
+        overlap * (is_later & (since == 0) & documents.real & ~is_after), stride
+    )

@@ -68,6 +68,7 @@ class _Slice(NamedTuple):
 def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     mesh, gathers = getattr(encoder, SHARDING)
     with _agreed(encoder, inputs):
+        forward.take_from_head(inputs)
         call, passed = forward.prepare(encoder, inputs, stock)
         tokens = _checked_tokens(encoder, inputs)
     own = _Slice.of(mesh, tokens.shape[1])

@@ -10,10 +10,13 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.pattern import Dilation, Window, as_integer
 from lfattn.hf.runtime import pickling
 
-GLOBAL_RULES = ("ends", "first", "question", "class", "none")
+GLOBAL_RULES = ("ends", "first", "question", "first_text", "class", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
-PATTERN_OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
+PATTERN_OPTIONS: tuple[str, ...] = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
+OPTIONS = (*PATTERN_OPTIONS, "max_length", "full_length", "trained_length", "overlap")
+OPTIONS += ("balance", "unpad")
 ANY = "any"  # as a `max_length`. It is held as the op's own limit
+USUAL_LENGTH = 512  # of training, for a model that doesn't say, as T5 may not
 
 GlobalTokens = str | tuple[int, ...]
 Exceptions = Mapping[int, Mapping[str, int | Sequence[int]]]
@@ -28,9 +31,10 @@ class Settings:
     global_tokens: GlobalTokens = "ends"
     global_projections: bool = False
     max_length: int | None = None
-    trained_length: int | None = None  # positions repeat below this
-    full_length: int | None = None  # documents up to this long get full attention
+    trained_length: int | None = None  # a long document's positions repeat below this
+    full_length: int | None = None  # documents up to this long get the stock outputs
     separator: int | None = None  # the id of the token that ends each text of a pair
+    separator_count: int = 1  # how many of those stand between the two
     every_layer: bool = False  # `window` also replaces the windows that layers were trained with
     unpad: bool = False
     overlap: int = 0  # tokens that are read twice at each restart of the positions
@@ -39,6 +43,7 @@ class Settings:
     is_sinusoid: bool = False  # that table. A model is patched before its weights are loaded
     splits: bool = False  # as in `Family`, for a model whose trial run showed it
     class_tokens: tuple[int, int] = (1, 0)  # how many come before the input's own, and after them
+    asked: tuple[str, ...] = ()  # the options that the caller chose. The rest are defaults
     # What `patch` found, for `unpatch`.
     stock_length: int | None = None
     tokenizer_length: int | None = None
@@ -55,7 +60,8 @@ class Settings:
             plain[name] = _length(name, getattr(self, name))
         plain["overlap"] = _overlap(self.overlap, self.trained_length)
         plain["class_tokens"] = tuple(as_integer("class_tokens", x) for x in self.class_tokens)
-        for name in ("separator", "tokenizer_length"):
+        plain["asked"] = tuple(name for name in OPTIONS if name in self.asked)
+        for name in ("separator", "separator_count", "tokenizer_length"):
             if getattr(self, name) is not None:
                 as_integer(name, getattr(self, name))
         for name, value in plain.items():
@@ -63,6 +69,10 @@ class Settings:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.restore, ("settings", vars(self))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """For pickles from 8d3167e."""
+        vars(self).update(vars(restored(**fields)))
 
     @property
     def rule(self) -> GlobalTokens:
@@ -73,18 +83,33 @@ class Settings:
     def asked_length(self) -> int | str | None:
         return ANY if self.max_length == MAX_LENGTH else self.max_length
 
-    def options(self) -> dict[str, Any]:
-        """The arguments with which `patch` would arrive at these."""
-        found = {name: getattr(self, name) for name in PATTERN_OPTIONS if not self.full_length}
-        found |= {"max_length": self.asked_length, "trained_length": self.trained_length}
-        if self.overlap != usual_overlap(self.trained_length):
-            found["overlap"] = self.overlap
-        return found | {name: True for name in ("balance", "unpad") if getattr(self, name)}
+    @property
+    def has_blocks(self) -> bool:
+        """Their edges lie at fixed places in a row, so its tokens must not be moved."""
+        return max([self.block, *(x.get("block", 1) for x in self.layers.values())]) != 1  # type: ignore[type-var]
+
+    @property
+    def longest_question(self) -> int:
+        return self.full_length or self.trained_length or self.stock_length or USUAL_LENGTH
+
+    def options(self, names: Sequence[str]) -> dict[str, Any]:
+        """As `patch` takes them."""
+        return {x: self.asked_length if x == "max_length" else getattr(self, x) for x in names}
 
 
-def usual_overlap(trained_length: int | None) -> int:
-    """By the trials in docs/results.md."""
-    return (trained_length or 0) // 8
+def restored(**fields: Any) -> Settings:
+    """From stored fields. Those of formats 1 to 3 don't say which options were asked for."""
+    if "asked" in fields:
+        return Settings(**fields)
+    if fields.get("global_tokens") == "question":
+        fields["global_tokens"] = "first_text"
+    found = Settings(**fields)
+    asked = [x for x in ("max_length", "trained_length", "balance", "unpad") if getattr(found, x)]
+    if found.full_length is None:
+        asked += [x for x in PATTERN_OPTIONS if getattr(found, x) is not None]
+    if found.overlap != (found.trained_length or 0) // 8:
+        asked.append("overlap")
+    return dataclasses.replace(found, asked=tuple(asked))
 
 
 def _length(name: str, value: object) -> int | None:
@@ -137,8 +162,8 @@ def _global_tokens(rule: object) -> GlobalTokens:
     if rule is None or isinstance(rule, str):
         if rule is None or rule not in GLOBAL_RULES:
             raise ValueError(
-                f"global_tokens is {rule!r}. Use 'ends', 'first', 'question', 'class', 'none', or "
-                "a list of token ids."
+                f"global_tokens is {rule!r}. Use 'ends', 'first', 'question', 'first_text', "
+                "'class', 'none', or a list of token ids."
             )
         return rule
     ids = rule if isinstance(rule, Sequence | set | frozenset) else [rule]

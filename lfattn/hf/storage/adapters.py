@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.dependencies import relying_on
-from lfattn.hf.patching import adapter_patches, entries, tokenizers
+from lfattn.hf.patching import adapter_patches, entries, holders
 from lfattn.hf.patching.plan import PatchPlan
 from lfattn.hf.patching.search import patched_targets, wrappers_of
 from lfattn.hf.patching.undo import all_or_nothing
@@ -132,6 +132,8 @@ def _receiving(model: nn.Module, name: str, entry: entries.Entry | None) -> Iter
             dataclasses.replace,
             tokenizer_length=trained.tokenizer_length,
             separator=trained.separator,
+            separator_count=trained.separator_count,
+            asked=trained.asked,
             is_sinusoid=trained.is_sinusoid,
         )
         if now and alike(now, **lengths) != trained:
@@ -146,8 +148,8 @@ def _receiving(model: nn.Module, name: str, entry: entries.Entry | None) -> Iter
         for plan in plans:
             plan.apply()
         yield
-    for wrapper in wrappers_of(model) if plans else ():
-        tokenizers.lengthen(wrapper, [], plans, was_asked=False)
+    for encoder in (plan.target.encoder for plan in plans):
+        holders.lengthen(encoder, holders.wrappers_around(encoder, wrappers_of(model)))
 
 
 def around_prompted(model: peft.PeftModel, inputs: Inputs, stock: Stock) -> object:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.entries import FORMAT_VERSION, Entry
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.settings import Settings, restored
 
 # The first of these that a config has is the number of its encoder's layers.
 DEPTH_NAMES = (
@@ -32,6 +32,7 @@ FIELDS[2] = FIELDS[1] | {"trained_length", "full_length", "separator", "every_la
 FIELDS[2] |= {"tokenizer_length", "depth"}
 FIELDS[3] = FIELDS[2] | {"overlap", "balance", "table_length", "is_sinusoid"}
 FIELDS[3] |= {"class_tokens", "splits"}
+FIELDS[4] = FIELDS[3] | {"asked", "separator_count"}
 
 
 def damaged(error: Exception | str) -> ValueError:
@@ -81,8 +82,8 @@ def settings_for(target: Target, entry: Entry) -> Settings:
         depth = fields.pop("depth")
         if isinstance(fields["layers"], dict):
             fields["layers"] = {int(number): x for number, x in fields["layers"].items()}
-        settings = Settings(**fields)
-        if settings.window is None and target.family.own_window is None:
+        settings = restored(**fields)
+        if settings.window is None and target.family.text and target.family.own_window is None:
             raise ValueError("window is null, but the model has none of its own")
         if (settings.stock_length is None) != (target.tables.length is None):
             raise ValueError(f"stock_length is {settings.stock_length}")

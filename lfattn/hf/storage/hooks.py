@@ -7,7 +7,8 @@ import functools
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lfattn.hf.patching import entries
+from lfattn.core.on_import import on_import
+from lfattn.hf.patching import encoding, entries, holders
 from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.state import patched_encoders
@@ -26,6 +27,8 @@ def install() -> None:
         (PreTrainedConfig, entries.KEY, entries.ATTRIBUTE),
     ):
         setattr(owner, name, member)
+    encoding.watch()
+    on_import("transformers.pipelines.base", holders.watch_pipelines)
 
 
 def _is_patched(model: PreTrainedModel, _: object) -> bool:

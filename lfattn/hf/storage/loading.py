@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import changed, relying_on
-from lfattn.hf.patching import entries, plan, truncation
+from lfattn.hf.patching import encoding, entries, holders, plan
 from lfattn.hf.patching.target import DecoderError, Target
 from lfattn.hf.runtime import projections, subclass
 from lfattn.hf.runtime.config_view import viewed
@@ -83,7 +83,8 @@ def _patch_as_saved(model: PreTrainedModel, entry: entries.Entry) -> None:
         except (TypeError, ValueError) as error:
             raise formats.damaged(error) from error
         change.apply()
-    truncation.watch()
+    encoding.watch()
+    holders.watch_wrappers()
     if "encoders" in entry:
         entries.attach(model.config, entry)
     if hasattr(model, WEIGHTS_REPORT):

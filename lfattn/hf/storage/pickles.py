@@ -14,7 +14,7 @@ from lfattn.hf.patching import plan
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime import subclass
 from lfattn.hf.runtime.config_view import viewed
-from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.runtime.settings import restored
 from lfattn.hf.runtime.state import STATE, State, patched_encoders
 from lfattn.hf.runtime.transformers_private import set_implementation, stock_implementation
 
@@ -80,7 +80,7 @@ def _patch_again(model: PreTrainedModel) -> None:
     if pending:
         (old,) = pending
         set_implementation(target.config, old.stock_implementation)
-        settings = Settings(**vars(old.settings), every_layer=all(target.own_windows()))
+        settings = restored(**vars(old.settings), every_layer=all(target.own_windows()))
         # Enough for `PatchPlan`, which works the rest out again.
         vars(target.encoder)[STATE] = State(
             settings=settings,

@@ -29,21 +29,25 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A model that is already converted keeps the settings that you leave out."
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--max-length", type=_length, help="a number, or any; default: 4096")
+    parser.add_argument(
+        "--max-length",
+        type=_length,
+        help="default: any. A number copies the positions, for training",
+    )
     parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
     parser.add_argument(
         "--overlap", type=int, help="tokens read twice at each restart of the positions"
     )
     parser.add_argument(
-        "--balance", action=argparse.BooleanOptionalAction, help="for readers and rerankers"
+        "--balance", action=argparse.BooleanOptionalAction, help="default: by the head"
     )
+    parser.add_argument("--window", type=int, help="for inputs of every length")
     parser.add_argument(
-        "--window", type=int, help="default: 512, or less for a short trained length"
+        "--global-tokens", choices=("ends", "first", "question", "first_text", "none")
     )
-    parser.add_argument("--global-tokens", choices=("ends", "first", "question", "none"))
     parser.add_argument("--global-projections", action="store_true", default=None)
     parser.add_argument(
-        "--unpad", action="store_true", default=None, help="skip padding in its layers"
+        "--unpad", action="store_true", default=None, help="skip padding in training too"
     )
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
@@ -82,7 +86,6 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
 
     from lfattn import hf
     from lfattn.hf import exporting
-    from lfattn.hf.runtime.settings import PATTERN_OPTIONS
     from lfattn.tools import checkpoint, weights
 
     source, inner = options.model, _copy_sentence_modules(options.model, stage)
@@ -102,10 +105,7 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
         others = weights.left_out(model, source, where["subfolder"], Path(scratch))
 
     given = {name: x for name in _OPTIONS if (x := getattr(options, name)) is not None}
-    before = hf.describe(model)
-    if before.full_length and not given.keys().isdisjoint(PATTERN_OPTIONS):
-        given = {"window": before.layers[0].window, "global_tokens": "question"} | given
-    hf.patch(model, tokenizer=tokenizer, **{**before.options, **given})
+    hf.patch(_sentence_part(model, tokenizer, stage, inner), tokenizer=tokenizer, **given)
     folder, missing = stage / (inner or ""), loading["missing_keys"]
     model.save_pretrained(folder, state_dict=weights.trained(model, missing) | others)
     tokenizer.save_pretrained(folder)
@@ -124,10 +124,23 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
     return report
 
 
+def _sentence_part(model: nn.Module, tokenizer: Any, stage: Path, inner: str | None) -> nn.Module:
+    """A stand-in for a sentence model's first module, whose limit says what stays stock."""
+    from lfattn.tools import checkpoint
+
+    if inner is None:
+        return model
+    path, holder = stage / inner / _LIMITS, nn.ModuleList([model])
+    limit = (checkpoint.read(path) if path.exists() else {}).get("max_seq_length")
+    tokenizer.model_max_length = limit or tokenizer.model_max_length
+    vars(holder).update(max_seq_length=limit, tokenizer=tokenizer)
+    return holder
+
+
 def _raise_limits(path: Path, length: int) -> None:
     """Those in a Sentence Transformers model's own settings."""
     from lfattn.core.checks import MAX_LENGTH
-    from lfattn.hf.patching.tokenizers import changed_limits
+    from lfattn.hf.patching.holders import changed_limits
     from lfattn.tools import checkpoint
 
     settings = checkpoint.read(path) if path.exists() else {}
