@@ -24,8 +24,7 @@ def draw(out: Path) -> str:
     """Returns the words around the passage's token that gets the most weight."""
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForSequenceClassification.from_pretrained(MODEL)
-    # Or the positions of [CLS] would repeat along the passage, and draw most of the weight.
-    lfattn.patch(model, trained_length=512, tokenizer=tokenizer)
+    lfattn.patch(model, tokenizer=tokenizer)
     inputs = tokenizer(QUESTION, f"{FILLER * 70}{FACT} {FILLER * 30}", return_tensors="pt")
 
     attentions = model(**inputs, output_attentions=True).attentions  # each (1, heads, N, N)

@@ -53,8 +53,9 @@ def read(model: Any, ids: Tensor, masked: Tensor, answers: Tensor) -> Reading:
     return Reading(logits.argmax(1), loss, time.perf_counter() - start)
 
 
-def with_full_attention(patched: Any) -> Any:
-    """The stock model, given the patched one's longer position table so that the text fits."""
+def with_full_attention(model: Any, length: int) -> Any:
+    """The stock model, with its positions copied so that the text fits."""
+    patched = lfattn.patch(copy.deepcopy(model), max_length=length)
     config = copy.deepcopy(patched.config)
     del config.lfattn
     stock = AutoModelForMaskedLM.from_config(config, attn_implementation=None)
@@ -73,10 +74,13 @@ def run(name: str, document: str, length: int) -> None:
     say(f"Loading {name}. The first run downloads it.")
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model = AutoModelForMaskedLM.from_pretrained(name).to(device).eval()
-    lfattn.patch(model, max_length=length, tokenizer=tokenizer)
+    full = with_full_attention(model, length)
+    lfattn.patch(model)
     say(f"\n{lfattn.describe(model)}\n")
 
-    original = tokenizer(document, truncation=True, return_tensors="pt").input_ids[0]
+    original = tokenizer(
+        document, truncation=True, max_length=length, return_tensors="pt"
+    ).input_ids[0]
     masked = choose_masked(original, tokenizer)
     if len(masked) == 0:
         raise ValueError("The text has no words to mask. Give a longer one.")
@@ -87,7 +91,7 @@ def run(name: str, document: str, length: int) -> None:
     compiled = torch.compile(model, fullgraph=True)
     read(compiled, *task)
     say("Compiling the same model with full attention, to compare.")
-    full = torch.compile(with_full_attention(model), fullgraph=True)
+    full = torch.compile(full, fullgraph=True)
     read(full, *task)
     say("Timing both.\n")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -21,6 +21,7 @@ from transformers import (
     TrainingArguments,
 )
 
+import lfattn
 from examples.common import command, encoder
 from examples.common.text import read_text
 from examples.common.training import outputs, train
@@ -58,7 +59,9 @@ def masked_once(ids: list[int], tokenizer: Any, ends: list[int], seed: int) -> D
 def randomise_new_positions(model: Any) -> None:
     """The alternative to copying, which Table 5 of the Longformer paper shows to be ruinous."""
     table = model.base_model.embeddings.position_embeddings.weight
-    new = model.config.lfattn["max_length"] - model.config.lfattn["stock_length"]
+    if (length := lfattn.describe(model).max_length) is None:
+        raise ValueError("--random-positions needs a model with a position table of its own.")
+    new = length - model.config.lfattn["stock_length"]
     torch.nn.init.normal_(table.data[len(table) - new :], std=model.config.initializer_range)
 
 
@@ -124,7 +127,11 @@ def main(arguments: list[str] | None = None) -> float | None:
         parser.error("--random-positions can't go with --stock, which has no new positions")
     encoder.use_trained(options)
     model, tokenizer = encoder.load(
-        options, AutoModelForMaskedLM, "none", needs_head=options.predict and not options.train
+        options,
+        AutoModelForMaskedLM,
+        "none",
+        needs_head=options.predict and not options.train,
+        pretrains=True,
     )
     if options.random_positions and options.model != str(options.out):
         randomise_new_positions(model)

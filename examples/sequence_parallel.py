@@ -65,7 +65,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     shape, names = (options.groups, options.sequence_ranks), ("data", "sequence")
     mesh = init_device_mesh(device, shape, mesh_dim_names=names)
     torch.manual_seed(0)
-    model, tokenizer = encoder.load(options, AutoModelForMaskedLM, "ends")
+    model, tokenizer = encoder.load(options, AutoModelForMaskedLM, "ends", pretrains=True)
     ids = tokenize(options.train, options.encoding, tokenizer)
     documents = blocks(ids, tokenizer, *tokenizer.encode(""))
     distribute(model.train(), mesh)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import sets
-from benchmarks.finetuning.study import CHUNKS, CUT, LIMIT, Line, Study, json_lines
+from benchmarks.finetuning.study import CHUNKS, CUT, LIMIT, PATCHED, Line, Study, json_lines
 from examples import question_answering
 from examples.question_answering import files
 from examples.question_answering.files import Question
@@ -33,8 +33,8 @@ class Papers(Study[list[Question], _Scores]):
         """Each takes about as many steps. A paper has 8 chunks, and its start 1 answer in 5."""
         epochs, batch = 10 if method == CUT else 2, 8 if method == CHUNKS else 1
         steps = f"--num-train-epochs {epochs} --per-device-train-batch-size {batch}"
-        patch = f"--trained-length {LIMIT} --length {LONGEST + LIMIT}"
-        return f"{super().options(method) or patch} {steps}"
+        patch = f"--window 340 --trained-length {LIMIT} --length {LONGEST + LIMIT}"
+        return f"{patch if method == PATCHED else super().options(method)} {steps}"
 
     def written(self, method: str, documents: list[list[Question]], labelled: bool) -> str:
         """A model that reads a paper's start learns from the questions that it answers."""

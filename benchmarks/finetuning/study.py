@@ -53,7 +53,7 @@ class Study(abc.ABC, Generic[Document, Outcome]):
         """From 0 to 1. Trials go by the first."""
 
     def options(self, method: str) -> str:
-        return "" if method == PATCHED else f"--stock --length {LIMIT}"
+        return f"--window {LIMIT}" if method == PATCHED else f"--stock --length {LIMIT}"
 
     def arguments(self, method: str) -> list[str]:
         return f"{self.OPTIONS} {self.options(method)}".split()

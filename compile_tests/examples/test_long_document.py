@@ -14,6 +14,7 @@ def demo(monkeypatch, *arguments):
 
 
 @pytest.mark.sweep
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_roberta_reads_twice_its_trained_length(monkeypatch, capsys):
     demo(monkeypatch, "--length", 1024)
     printed = capsys.readouterr().out

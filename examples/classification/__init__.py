@@ -1,4 +1,4 @@
-"""Classify or rate long documents, with the first token global. Files are CSV or JSON Lines.
+"""Classify or rate long documents. Files are CSV or JSON Lines.
 
 python -m examples.classification --train train.csv --eval test.csv --out classifier
 python -m examples.classification --model classifier --predict new.csv predictions.jsonl
@@ -65,8 +65,9 @@ def encode(texts: list[str], tokenizer: Any) -> Dataset:
 
 
 def _cuts(data: Dataset, tokenizer: Any) -> str:
-    limit = tokenizer.model_max_length
-    return f"{sum(data['cut'])} of {len(data)} documents are cut to {limit} tokens"
+    if not (count := sum(data["cut"])):
+        return f"all {len(data)} documents are read whole"
+    return f"{count} of {len(data)} documents are cut to {tokenizer.model_max_length} tokens"
 
 
 def measure(problem: str, found: EvalPrediction) -> dict[str, float]:

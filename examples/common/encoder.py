@@ -7,13 +7,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 import lfattn
 
+PAPER_LENGTH = 4096
+
 
 def declare(parser: argparse.ArgumentParser, model: str) -> None:
     parser.add_argument("--model", default=model, help=f"a name or a folder (default: {model})")
-    parser.add_argument("--length", type=int, help="tokens in one pass (default: 4096)")
-    parser.add_argument(
-        "--window", type=int, help="default: 512, or less for a short trained length"
-    )
+    parser.add_argument("--length", type=int, help="tokens in one pass (default: all)")
+    parser.add_argument("--window", type=int, help="train the paper's model, with this window")
     parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
     parser.add_argument("--stock", action="store_true", help="don't patch, to compare")
 
@@ -25,9 +25,17 @@ def use_trained(options: argparse.Namespace) -> None:
 
 
 def load(
-    options: argparse.Namespace, head: Any, global_tokens: str, needs_head: bool = False, **kw: Any
+    options: argparse.Namespace,
+    head: Any,
+    global_tokens: str,
+    needs_head: bool = False,
+    pretrains: bool = False,
+    **kw: Any,
 ) -> Any:
-    """The model, with `kw` in its config, and a tokenizer that holds the length to use."""
+    """The model, with `kw` in its config, and a tokenizer that holds the length to use.
+
+    `global_tokens` are the paper's for this task. Without `--window`, the head's defaults apply.
+    """
     if options.length is not None and options.length < 8:
         raise ValueError(f"--length must be at least 8 tokens, got {options.length}.")
     saved = getattr(AutoConfig.from_pretrained(options.model), "lfattn", None)
@@ -52,13 +60,15 @@ def load(
             )
         tokenizer.model_max_length = limit
     else:
-        kept = dict(lfattn.describe(model).options)
-        if kept.get("max_length") != "any":
-            kept["max_length"] = max(kept.get("max_length") or 0, options.length or 0) or None
+        now = lfattn.describe(model)
         given = {"window": options.window, "trained_length": options.trained_length}
-        kept |= {name: x for name, x in given.items() if x is not None}
-        if not kept.get("balance"):  # which goes with the question rule
-            kept["global_tokens"] = global_tokens
-        lfattn.patch(model, tokenizer=tokenizer, **kept)
-    tokenizer.model_max_length = options.length or min(tokenizer.model_max_length, 2**29)
+        if options.window or pretrains or (now.patched and not now.full_length):
+            given["global_tokens"] = global_tokens
+        if now.patched and now.max_length:
+            given["max_length"] = max(now.max_length, options.length or 0)
+        elif not now.patched and (options.window or pretrains):
+            given["max_length"] = options.length or PAPER_LENGTH
+        lfattn.patch(model, tokenizer=tokenizer, **given)
+    if options.length or (pretrains and lfattn.describe(model).max_length is None):
+        tokenizer.model_max_length = options.length or PAPER_LENGTH  # its blocks need an end
     return model, tokenizer

@@ -4,8 +4,8 @@ python -m examples.question_answering --eval test.json [--train train.json --out
 python -m examples.question_answering --model reader --predict questions.csv answers.jsonl
 
 Files are in SQuAD's layout, or are CSV or JSON Lines with the columns question, context and
-answer. For training, answer_start picks among several occurrences. A document too long for one
-pass is read in overlapping chunks, so --stock --length 384 is the usual method.
+answer. For training, answer_start picks among several occurrences. A document longer than
+--length is read in overlapping chunks, so --stock --length 384 is the usual method.
 """
 
 import argparse
@@ -19,9 +19,8 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 from torchmetrics.functional.text import squad
-from transformers import AutoModelForQuestionAnswering, DataCollatorWithPadding, Trainer
+from transformers import AutoModelForQuestionAnswering, Trainer
 
-import lfattn
 from examples.common import command, encoder
 from examples.common.training import outputs, train
 from examples.question_answering import files
@@ -47,14 +46,13 @@ def passes(asked: Question, tokenizer: Any, overlap: int) -> list[dict[str, Any]
         return_overflowing_tokens=True,
     )
     rows = []
-    for at, is_global in enumerate(lfattn.question_mask(encoded)):
-        chunk = encoded.encodings[at]
+    for at, chunk in enumerate(encoded.encodings):
         in_context = torch.tensor([part == 1 for part in chunk.sequence_ids])
         if not in_context.any():
             raise ValueError(f"{asked.place}: the tokenizer finds no token in the context.")
         rows.append(
             {name: encoded[name][at] for name in tokenizer.model_input_names}
-            | {"global_attention_mask": is_global, "first": int(in_context.nonzero()[0])}
+            | {"first": int(in_context.nonzero()[0])}
             | {"offsets": torch.tensor(chunk.offsets)[in_context]}
         )
     return rows
@@ -169,13 +167,15 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     new = options.predict and files.read(options.predict[0], options.encoding, labelled=False)
     # A start and an end, however many classes the checkpoint's own head had.
     model, tokenizer = encoder.load(
-        options, AutoModelForQuestionAnswering, "first", needs_head=not options.train, num_labels=2
+        options,
+        AutoModelForQuestionAnswering,
+        "question",
+        needs_head=not options.train,
+        num_labels=2,
     )
     for asked in [*(held_out or []), *(new or [])] if options.train else []:
         passes(asked, tokenizer, options.overlap)  # to fail before training, and not after it
-    # Trainer drops the global mask if the model is stock, and so takes none.
-    collator = lfattn.Collator(DataCollatorWithPadding(tokenizer))
-    trainer = Trainer(model, training, data_collator=collator, processing_class=tokenizer)
+    trainer = Trainer(model, training, processing_class=tokenizer)
     config, say, longest, has_none = model.config, trainer.accelerator.print, 0, False
     if options.train:
         trainer.train_dataset, longest, has_none = _training_set(trainer, options)
@@ -205,10 +205,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     found = answer(trainer, held_out, options.overlap)
     each = [scores(x["answer"], *texts) for x, texts in zip(found, truths, strict=True)]
     exact, f1 = torch.tensor(each).mean(0).tolist()
-    say(
-        f"Exact match {exact:.1%}, F1 {f1:.1%}, on {len(held_out)} questions, in passes of up to "
-        f"{tokenizer.model_max_length} tokens"
-    )
+    say(f"Exact match {exact:.1%}, F1 {f1:.1%}, on {len(held_out)} questions")
     if options.out and trainer.is_world_process_zero():
         (options.out / "answers.jsonl").write_text("".join(json.dumps(x) + "\n" for x in found))
     return exact, f1

@@ -10,6 +10,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+import lfattn
 from compile_tests.support.recipes import lines_of, run, write
 from examples import question_answering
 from examples.question_answering import files as questions
@@ -35,10 +36,15 @@ def test_question_answering_learns(files, tmp_path, how, monkeypatch):
     assert run(question_answering, *options, *how) == (1, 1)
     answers = (tmp_path / "out" / "answers.jsonl").read_text().splitlines()
     assert [json.loads(line)["answer"] for line in answers] == ["red café"] * 12
-    assert counts == (set() if "--stock" in how else {3})  # <s>Which?
+    assert counts == (set() if "--stock" in how else {5})  # <s>Which?</s></s>
+    if "--stock" not in how:  # and by the ordinary routes too
+        assert (
+            lfattn.describe(lfattn.from_pretrained(tmp_path / "out")).layers[0].global_tokens
+            == "question"
+        )
 
 
-def test_the_questions_tokens_are_global_and_answers_are_placed(files):
+def test_answers_are_placed(files):
     tokenizer = AutoTokenizer.from_pretrained(files / "model", model_max_length=4096)
     for asked, span in questions.lessons(questions.read(files / "questions-eval", None))[0]:
         (row,) = question_answering.passes(asked, tokenizer, 0)
@@ -47,10 +53,20 @@ def test_the_questions_tokens_are_global_and_answers_are_placed(files):
         assert one["start_positions"] > 512
         answer = ids[one["start_positions"] : one["end_positions"] + 1]
         assert tokenizer.decode(answer).strip() == asked.answers[0].text
-        chosen = ids[torch.tensor(one["global_attention_mask"]) == 1]
-        assert tokenizer.decode(chosen) == "<s>" + asked.text
     assert question_answering.scores("The red, old mill", "a barn", "red mill") == (0, 0.8)
     assert (question_answering.scores(""), question_answering.scores("mill")) == ((1, 1), (0, 0))
+
+
+@pytest.mark.sweep
+def test_a_real_reader_needs_no_options(tmp_path):
+    filler = "The valley is wide and the fields are green in May. "
+    rows = [
+        {"question": "Who built the mill?", "answer": "Paul Green"}
+        | {"context": f"{filler * count}The mill was built by Paul Green. {filler * 20}"}
+        for count in (36, 40, 80)
+    ]
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert run(question_answering, "--eval", data) == (1, 1)
 
 
 @pytest.mark.parametrize("lead", [2.0, -1.0])
