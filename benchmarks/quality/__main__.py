@@ -21,7 +21,8 @@ from benchmarks.quality.masked_lm import MaskedLM
 from benchmarks.quality.reading import Reading
 from benchmarks.quality.reranking import Reranking
 from benchmarks.quality.retrieval import Retrieval
-from benchmarks.quality.sentiment import Sentiment
+from benchmarks.quality.sentiment import Sentiment, ZeroShot
+from benchmarks.quality.summaries import Summaries
 from benchmarks.quality.tagging import Tagging
 from benchmarks.quality.task import LONGEST, Method, Task
 from benchmarks.quality.wikigold import Wikigold
@@ -43,6 +44,8 @@ LABELLED: dict[str, type[Labelled[Any]]] = {
     "covid-reranking": Passages,
     "covid-retrieval": Search,
     "reviews": Sentiment,
+    "zero-shot": ZeroShot,
+    "summaries": Summaries,
 }
 ITEMS = "400x40 800x30 1600x20 4096x10"
 _SHORTEST = 200  # tokens, which leaves room for the planted sentences
@@ -106,7 +109,7 @@ def _file_for(name: str, options: argparse.Namespace) -> Path:
         return Path(options.data)
     if name in LABELLED:
         return sets.find(options.data, *LABELLED[name].SET)
-    return sets.find(options.data, sets.WIKITEXT[options.trials or options.overlaps])
+    return sets.find(options.data, sets.WIKITEXT[options.trials is not None])
 
 
 def _task(
@@ -115,7 +118,7 @@ def _task(
     items = LABELLED[name].ITEMS if name in LABELLED else ITEMS
     lengths = sorted(x for run in options.items or map(lengths_of, items.split()) for x in run)
     if name in LABELLED:
-        return LABELLED[name](path, options.encoding, lengths, options.seed, options.trials)
+        return LABELLED[name](path, options.encoding, lengths, options.seed, bool(options.trials))
     return TASKS[name](read(path, options.encoding).split(), lengths, options.seed)
 
 
@@ -137,9 +140,11 @@ def main(arguments: list[str] | None = None) -> None:
         "--items", nargs="+", type=lengths_of, help="TOKENSxCOUNT (default: each task's own)"
     )
     parser.add_argument(
-        "--trials", action="store_true", help="compare windows, or use a set's other half"
+        "--trials",
+        choices=("periods", "windows", "overlaps"),
+        help="compare the candidates for a default, on the development split",
     )
-    parser.add_argument("--overlaps", action="store_true", help="compare overlaps")
+    parser.add_argument("--bfloat16", action="store_true", help="faster on a CPU that has it")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=record.DATA / "quality", help="for the data")
     text.declare(parser)
@@ -149,21 +154,18 @@ def main(arguments: list[str] | None = None) -> None:
     names = options.tasks or list(LABELLED if options.data.is_dir() else TASKS)
     if any(run[0] > LONGEST for run in options.items or ()) and set(names) & set(TASKS):
         parser.error(f"--items goes up to {LONGEST} tokens, except on a labelled set")
-    if options.overlaps and set(names) & set(LABELLED):
-        parser.error(f"--overlaps needs --tasks from {', '.join(TASKS)}")
     paths = {name: _file_for(name, options) for name in names}
-    suffix = "-overlaps" if options.overlaps else "-trials" * options.trials
+    suffix = f"-{options.trials}" if options.trials else ""
     transformers.logging.set_verbosity_error()
     read = functools.cache(text.read_text)  # a pipe can be read only once
     for name, path in paths.items():
         progress(name)
         task = _task(name, path, options, read)
-        methods = task.trials if options.trials and name in TASKS else task.methods
-        methods = task.overlaps if options.overlaps else methods
-        results = measure(task, methods())
+        with torch.autocast("cpu", enabled=options.bfloat16):
+            results = measure(task, getattr(task, options.trials or "methods")())
         for found in results["methods"].values() if suffix else ():
             del found["seconds"]  # so that trials need no idle machine
-        results |= {"text": path.name, "seed": options.seed}
+        results |= {"text": path.name, "seed": options.seed, "bfloat16": options.bfloat16}
         record.write(options.out / f"{name}{suffix}.json", "cpu", results)
         print(f"\n{name}, {task.MODEL}\n\n{report(results)}\n", flush=True)
 

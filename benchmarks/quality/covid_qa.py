@@ -4,7 +4,6 @@ Trials use every other paper from the first, and results the rest.
 """
 
 import bisect
-import functools
 import json
 import statistics
 from collections.abc import Iterator, Sequence
@@ -15,17 +14,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks import sets
-from benchmarks.quality.labelled import WHOLE, Labelled
+from benchmarks.quality.labelled import Labelled
 from benchmarks.quality.reading import Reading, best_answer, read_chunks
 from benchmarks.quality.reranking import Reranking
 from benchmarks.quality.retrieval import BEST_CHUNK, LATE, Retrieval
-from benchmarks.quality.task import BARE, CHUNKS, RECOMMENDED, TRUNCATED, Method, Output
+from benchmarks.quality.task import CHUNKS, Output
 from examples.common.text import read_text
 from examples.question_answering import LONGEST_ANSWER, scores
 
-BALANCED, UNBALANCED = "patch with balance=True", "patch without balance"
 _SHORTEST_PASSAGE, _AFTER_ANSWER = 300, 100  # tokens
-_STEP_ITEMS = 15
 
 
 class _Question(NamedTuple):
@@ -36,7 +33,7 @@ class _Question(NamedTuple):
     tokens: list[int]  # each one's first character
 
 
-class _CovidQA(Labelled[Output]):
+class CovidQA(Labelled[Output]):
     SET = sets.COVID_QA
 
     def questions(self) -> Iterator[_Question]:
@@ -54,11 +51,12 @@ class _CovidQA(Labelled[Output]):
                     yield _Question(one["question"], *given, paper["context"], tokens)
 
 
-class Papers(_CovidQA[tuple[float, float]]):
+class Papers(CovidQA[tuple[float, float]]):
     """An output is the best span's F1, and the probability that a span starts in the answer."""
 
     MODEL, HEAD, METRIC = Reading.MODEL, Reading.HEAD, "F1"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = Reading.TRAINED_LENGTH, True
+    TRAINED_LENGTH, HAS_OVERLAP = Reading.TRAINED_LENGTH, True
+    PERIODS, BALANCES = Reading.PERIODS, Reading.BALANCES
     ITEMS = "4096x16 8192x40 16384x12"
 
     @property
@@ -67,14 +65,6 @@ class Papers(_CovidQA[tuple[float, float]]):
 
     def make_items(self) -> None:
         self.items = self.choose(self.questions(), lambda x, a, b: a < len(x.tokens) <= b and x)
-
-    def methods(self) -> dict[str, Method[tuple[float, float]]]:
-        found = {TRUNCATED: functools.partial(self.read, self.stock, self.stock_limit)}
-        for name, balance in ((UNBALANCED, False), (RECOMMENDED, True)):
-            options = {"trained_length": self.TRAINED_LENGTH, "balance": balance}
-            model = self.patched_model(max_length="any", **options)
-            found[name] = functools.partial(self.read, model, WHOLE)
-        return {CHUNKS: self.read_in_chunks, **found}
 
     def read(self, model: PreTrainedModel, limit: int, item: int) -> tuple[float, float]:
         return self._answer(model, item, max_length=limit)
@@ -104,7 +94,7 @@ class Papers(_CovidQA[tuple[float, float]]):
         return super().details(name, outputs) | {"% on the answer": 100 * belief}
 
 
-class Passages(_CovidQA[list[float]], Reranking):
+class Passages(CovidQA[list[float]], Reranking):
     """Of three passages from one paper, each of any length up to the limit, one has the answer."""
 
     ITEMS = "1000x50 2000x50 4000x20"
@@ -127,30 +117,13 @@ class Passages(_CovidQA[list[float]], Reranking):
         ends = [*tokens, len(asked.paper)]
         return asked.text, [asked.paper[ends[a] : ends[min(b, len(tokens))]] for a, b in spans]
 
-    def methods(self) -> dict[str, Method[list[float]]]:
-        self.models = {
-            name: self.patched_model(max_length="any", balance=balance)
-            for name, balance in ((BARE, False), (BALANCED, True))
-        }
-        found = {name: functools.partial(self.read, x, WHOLE) for name, x in self.models.items()}
-        truncated = functools.partial(self.read, self.stock, self.stock_limit)
-        return {CHUNKS: self.read_in_chunks, TRUNCATED: truncated, **found}
-
     def details(self, name: str, outputs: dict[str, Sequence[Any]]) -> dict[str, float]:
-        """Also the best wrong passage's score, and what one token past the trained length adds."""
-        found = {"best wrong": statistics.fmean(max(x[1:]) for x in outputs[name])}
-        if model := self.models.get(name):
-            longer, shorter = (
-                torch.tensor(
-                    [self.read(model, x, at) for at in range(len(self.items))[-_STEP_ITEMS:]]
-                )
-                for x in (self.stock_limit + 1, self.stock_limit)
-            )
-            found["step"] = float((longer - shorter)[longer != shorter].mean())
-        return super().details(name, outputs) | found
+        """Also how far the right passage's score is ahead of the best wrong one's."""
+        lead = statistics.fmean(x[0] - max(x[1:]) for x in outputs[name])
+        return super().details(name, outputs) | {"lead": lead}
 
 
-class Search(_CovidQA[Tensor], Retrieval):
+class Search(CovidQA[Tensor], Retrieval):
     """An item is a paper, which each question on it should find among all the items."""
 
     ITEMS = "4096x49 32768x49"
@@ -164,16 +137,6 @@ class Search(_CovidQA[Tensor], Retrieval):
         self.queries = {
             at: [self._embed(self.stock, x.text, self.stock_limit) for x in questions]
             for at, questions in enumerate(chosen)
-        }
-
-    def methods(self) -> dict[str, Method[Tensor]]:
-        model = self.patched_model(trained_length=self.TRAINED_LENGTH, max_length="any")
-        return {
-            TRUNCATED: functools.partial(self.read, self.stock, self.stock_limit),
-            CHUNKS: self.read_in_chunks,
-            RECOMMENDED: functools.partial(self.read, model, WHOLE),
-            BEST_CHUNK: self._chunks,
-            LATE: functools.partial(self._spans, model),
         }
 
     def rival(self, name: str) -> str:

@@ -9,7 +9,6 @@ from benchmarks import gaps
 from benchmarks.quality.task import CHUNKS, Output, Task
 
 Item = TypeVar("Item")
-WHOLE = 2**29  # as a limit, none
 
 
 class Labelled(Task[Output]):

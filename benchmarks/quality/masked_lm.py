@@ -17,7 +17,7 @@ class MaskedLM(Task[int]):
     MODEL = "distilbert/distilroberta-base"
     HEAD = AutoModelForMaskedLM
     METRIC = "accuracy"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 512, False
+    TRAINED_LENGTH = 512
 
     def make_items(self) -> None:
         self.items = []

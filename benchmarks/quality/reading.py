@@ -44,7 +44,8 @@ class Reading(Task[str]):
     MODEL = "distilbert/distilbert-base-cased-distilled-squad"
     HEAD = AutoModelForQuestionAnswering
     METRIC = "exact match"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 384, True
+    TRAINED_LENGTH, HAS_OVERLAP = 384, True
+    PERIODS, BALANCES = (256, 384, 512), (False, True)
 
     @property
     def stock_limit(self) -> int:

@@ -14,7 +14,7 @@ class Reranking(Task[list[float]]):
     MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
     HEAD = AutoModelForSequenceClassification
     METRIC = "right passage first"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 512, False
+    TRAINED_LENGTH, BALANCES = 512, (False, True)
 
     def make_items(self) -> None:
         self.items = []

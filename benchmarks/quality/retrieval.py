@@ -3,12 +3,15 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from sentence_transformers import SentenceTransformer
 from torch import Tensor
 from transformers import AutoModel, PreTrainedModel
 
-from benchmarks.quality.task import BARE, LONGEST, Method, Task
+import lfattn
+from benchmarks.quality.task import LONGEST, Method, Task
 
 BEST_CHUNK, LATE = "stock, best chunk", "late chunking"
 _QUERIES = 5  # for each document, from five depths
@@ -21,7 +24,7 @@ class Retrieval(Task[Tensor]):
     MODEL = "sentence-transformers/all-MiniLM-L6-v2"
     HEAD = AutoModel
     METRIC = "recall at 1"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 256, True
+    TRAINED_LENGTH = 256
 
     @property
     def stock_limit(self) -> int:
@@ -42,13 +45,18 @@ class Retrieval(Task[Tensor]):
             self.queries[item] = [self._embed(self.stock, x, self.stock_limit) for x in taken]
 
     def methods(self) -> dict[str, Method[Tensor]]:
-        model = self.patched_model(trained_length=self.TRAINED_LENGTH, max_length="any")
-        late = functools.partial(self._spans, model)
+        late = functools.partial(self._spans, self.patched_model())
         return super().methods() | {BEST_CHUNK: self._chunks, LATE: late}
 
-    def trials(self) -> dict[str, Method[Tensor]]:
+    def patched_model(self, **options: Any) -> Any:
+        """As its users hold it, since the sentence model knows the length that it was tuned at."""
+        return lfattn.patch(
+            SentenceTransformer(self.MODEL, device="cpu"), **options
+        ).transformers_model
+
+    def windows(self) -> dict[str, Method[Tensor]]:
         """Also LongEmbed's two ways to squeeze a document into the trained positions."""
-        found = super().trials() | {BARE: self.patched(), BEST_CHUNK: self._chunks}
+        found = super().windows() | {BEST_CHUNK: self._chunks}
         for attention, model in (
             ("full", self.stock),
             ("windowed", self.patched_model(window=512)),

@@ -18,7 +18,7 @@ class Tagging(Task[_Entities]):
     MODEL = "dslim/bert-base-NER"
     HEAD = AutoModelForTokenClassification
     METRIC = "F1"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 128, True
+    TRAINED_LENGTH, HAS_OVERLAP = 128, True
 
     def make_items(self) -> None:
         self.items = [" ".join(self.source.passage(length - 2)) for length in self.lengths]

@@ -4,7 +4,6 @@ import abc
 import copy
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,8 +14,9 @@ import lfattn
 from benchmarks.quality.texts import Source
 
 TRUNCATED, CHUNKS = "stock, truncated", "stock, in chunks"
-BARE, RECOMMENDED = "bare patch", "recommended patch"
-LONGEST = 4096
+BARE = "bare patch"
+LONGEST = 4096  # of the items that are made from running text
+WHOLE = 2**29  # as a limit, none
 _WINDOW_SHARES = ((1, 3), (1, 2), (2, 3), (1, 1))  # of the trained length
 _OVERLAP_SHARES = (32, 16, 8, 4)
 
@@ -29,7 +29,9 @@ class Task(abc.ABC, Generic[Output]):
     HEAD: ClassVar[Any]  # an auto class
     METRIC: ClassVar[str]
     TRAINED_LENGTH: ClassVar[int]
-    NEEDS_TRAINED_LENGTH: ClassVar[bool]  # whether the recommended patch passes it
+    PERIODS: ClassVar[tuple[int, ...]] = (128, 256, 512)  # the candidates for the default
+    BALANCES: ClassVar[tuple[bool, ...]] = (False,)
+    HAS_OVERLAP: ClassVar[bool] = False
 
     def __init__(self, words: list[str], lengths: Sequence[int], seed: int) -> None:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(self.MODEL)
@@ -61,16 +63,25 @@ class Task(abc.ABC, Generic[Output]):
         return 512
 
     def methods(self) -> dict[str, Method[Output]]:
-        found: dict[str, Method[Output]] = {
+        return {
             TRUNCATED: functools.partial(self.read, self.stock, self.stock_limit),
             CHUNKS: self.read_in_chunks,
             BARE: self.patched(),
         }
-        if self.NEEDS_TRAINED_LENGTH:
-            found[RECOMMENDED] = self.patched(trained_length=self.TRAINED_LENGTH)
-        return found
 
-    def trials(self) -> dict[str, Method[Output]]:
+    def periods(self) -> dict[str, Method[Output]]:
+        """The candidates for this head's period of the positions, and its balance."""
+        return {CHUNKS: self.read_in_chunks} | {
+            f"period {period}{', balanced' * balance}": self.patched(
+                full_length=max(self.stock_limit, period),
+                trained_length=period,
+                overlap=period // 8 * self.HAS_OVERLAP,
+                balance=balance,
+            )
+            for period, balance in itertools.product(self.PERIODS, self.BALANCES)
+        }
+
+    def windows(self) -> dict[str, Method[Output]]:
         """The candidates for the default window that goes with `trained_length`."""
         length = self.TRAINED_LENGTH
         return {CHUNKS: self.read_in_chunks} | {
@@ -90,14 +101,12 @@ class Task(abc.ABC, Generic[Output]):
         return {f"overlap {x}": self.patched(trained_length=length, overlap=x) for x in candidates}
 
     def patched(self, **options: Any) -> Method[Output]:
-        return functools.partial(self.read, self.patched_model(**options), LONGEST)
+        return functools.partial(self.read, self.patched_model(**options), WHOLE)
 
     def patched_model(self, **options: Any) -> Any:
         """The copy shares the stock model's weights."""
         shared = {id(x): x for x in self.stock.parameters()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Pass trained_length")
-            return lfattn.patch(copy.deepcopy(self.stock, shared), **options)
+        return lfattn.patch(copy.deepcopy(self.stock, shared), **options)
 
     def passes(self, encoded: Any) -> Iterator[dict[str, torch.Tensor]]:
         """A tokenizer's rows one by one, so that no method pays for padding."""

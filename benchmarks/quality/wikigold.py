@@ -1,6 +1,5 @@
 """Tag the names in wikigold's articles that are too long for the stock model."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -8,8 +7,7 @@ import torch
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from benchmarks import sets
-from benchmarks.quality.labelled import WHOLE, Labelled
-from benchmarks.quality.task import BARE, RECOMMENDED, Method
+from benchmarks.quality.labelled import Labelled
 from examples.common.text import read_text
 
 _Entities = set[tuple[int, int, str]]  # first word, last, and kind
@@ -21,7 +19,7 @@ class Wikigold(Labelled[_Entities]):
     MODEL = "dslim/distilbert-NER"
     HEAD = AutoModelForTokenClassification
     METRIC = "F1"
-    TRAINED_LENGTH, NEEDS_TRAINED_LENGTH = 128, False
+    TRAINED_LENGTH, HAS_OVERLAP = 128, True
     SET, ITEMS = sets.WIKIGOLD, "8192x145"
 
     def make_items(self) -> None:
@@ -36,21 +34,11 @@ class Wikigold(Labelled[_Entities]):
         articles = read_text(self.path, self.encoding).split("-DOCSTART- O")
         self.items = self.choose(filter(str.strip, articles), fit)
 
-    def methods(self) -> dict[str, Method[_Entities]]:
-        found = {name: x for name, x in super().methods().items() if name != BARE}
-        # As transformers' pipeline makes them, which pads the last.
-        found["stock, in padded chunks"] = functools.partial(self.read_in_chunks, padding=True)
-        for name, overlap in (("overlap=0", 0), ("overlap=8", 8), (RECOMMENDED, None)):
-            options = {"trained_length": self.TRAINED_LENGTH, "overlap": overlap}
-            model = self.patched_model(max_length="any", **options)
-            found[name] = functools.partial(self.read, model, WHOLE)
-        return found
-
     def read(self, model: PreTrainedModel, limit: int, item: int) -> _Entities:
         return self._tag(model, item, max_length=limit)
 
-    def read_in_chunks(self, item: int, padding: bool = False) -> _Entities:
-        options = {"max_length": self.stock_limit, "stride": _OVERLAP, "padding": padding}
+    def read_in_chunks(self, item: int) -> _Entities:
+        options = {"max_length": self.stock_limit, "stride": _OVERLAP}
         return self._tag(self.stock, item, return_overflowing_tokens=True, **options)
 
     def _tag(self, model: PreTrainedModel, item: int, **options: object) -> _Entities:

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from benchmarks import images
 from benchmarks.quality.__main__ import main
 from benchmarks.quality.retrieval import BEST_CHUNK, LATE
-from benchmarks.quality.task import BARE, CHUNKS, RECOMMENDED, TRUNCATED
+from benchmarks.quality.task import BARE, CHUNKS, TRUNCATED
+from compile_tests.support.tools import ROOT
 from examples.long_document import default_text
 
 
@@ -35,9 +37,9 @@ def run(tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_reader_with_its_trained_length_equals_chunks(run):
+def test_a_bare_reader_equals_chunks(run):
     found = run("qa", "700x2", group="cut off")
-    assert (found[TRUNCATED], found[CHUNKS], found[RECOMMENDED]) == (0, 1, 1)
+    assert (found[TRUNCATED], found[CHUNKS], found[BARE]) == (0, 1, 1)
 
 
 @pytest.mark.sweep
@@ -48,7 +50,7 @@ def test_on_inputs_that_fit_a_bare_patch_scores_as_stock(run, task):
 
 
 def test_squeezed_positions_change_nothing_that_fits(run):
-    found = run("retrieval", "200x2", "--trials")
+    found = run("retrieval", "200x2", "--trials", "windows")
     assert (
         found["interpolated positions, full attention"]
         == found["grouped positions, full attention"]
@@ -82,7 +84,7 @@ def test_wikigolds_layout(tmp_path):
     lines = [f"{word} O" for word in (FILLER * 45 + "It was built by").split()]
     content = "\n".join([*lines, "Paul I-PER", "Green I-PER", ". O", "", "-DOCSTART- O", ""])
     found = labelled(tmp_path, "wikigold", content, "600x1")
-    assert [found[x]["all"] for x in (TRUNCATED, CHUNKS, RECOMMENDED)] == [0, 1, 1]
+    assert [found[x]["all"] for x in (TRUNCATED, CHUNKS, BARE)] == [0, 1, 1]
     with pytest.raises(ValueError, match="a word and its tag"):
         labelled(tmp_path, "wikigold", FILLER, "600x1")
 
@@ -109,7 +111,7 @@ def test_a_paper_is_found_by_what_truncation_cuts_off(tmp_path):
         papers += [{"context": "", "qas": []}, {"context": FILLER * 25 + text * 30, "qas": [asked]}]
     content = json.dumps({"data": [{"paragraphs": papers}]})
     found = labelled(tmp_path, "covid-retrieval", content, "900x2")
-    assert [found[x]["all"] for x in (CHUNKS, RECOMMENDED, BEST_CHUNK, LATE)] == [1] * 4
+    assert [found[x]["all"] for x in (CHUNKS, BARE, BEST_CHUNK, LATE)] == [1] * 4
     assert (found[TRUNCATED]["all"], found[TRUNCATED]["gap to"]) == (0.5, 0)
 
 
@@ -122,3 +124,23 @@ def test_reviews_as_they_are_published(tmp_path):
         (folder / "cv100_1.txt").write_text(FILLER * 43 + verdict * 90)
     found = from_folder(tmp_path, "reviews", "1200x2")
     assert (found[TRUNCATED]["all"], found[BARE]["all"]) == (0.5, 1)
+    found = from_folder(tmp_path, "zero-shot", "1200x2")
+    assert found[CHUNKS]["all"] == found[BARE]["all"] == 1
+
+
+@pytest.mark.sweep
+def test_a_paper_is_summarised_without_its_abstract(tmp_path):
+    fact = "The Carrow mill was built by Paul Green, and it grinds the wheat of the whole valley. "
+    asked = {"question": "Who?", "answers": [{"text": "The", "answer_start": 0}]}
+    paper = {"context": f"Abstract: {fact * 4} Text: {fact * 30}", "qas": [asked]}
+    content = json.dumps({"data": [{"paragraphs": [{"context": "", "qas": []}, paper]}]})
+    found = labelled(tmp_path, "summaries", content, "900x1")
+    assert all(0.1 < x["all"] < 1 for x in found.values())
+
+
+@pytest.mark.sweep
+def test_a_large_photo_keeps_stocks_features(tmp_path):
+    images.main([str(ROOT / "docs/attention.png"), "--size", "532", "--out", str(tmp_path)])
+    found = json.loads((tmp_path / "images.json").read_text())["results"]["methods"]
+    cosines = {name: x["least cosine with stock"] for name, x in found.items()}
+    assert cosines["window=512"] < 0.999 < cosines["bare patch"]
