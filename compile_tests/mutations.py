@@ -156,11 +156,16 @@ PARTS = {
         ["compile_tests/models/test_answers.py", "-k", "repeat_below or libraries"],
         (
             "question too long",
-            "lfattn/hf/runtime/global_tokens.py",
-            "index < second",
-            "index <= second",
+            "lfattn/hf/runtime/pairs.py",
+            "index < borders.second",
+            "index <= borders.second",
         ),
         ("question's rows reused", "lfattn/hf/runtime/positions.py", "period * 3 // 4", "0"),
+    ),
+    "batches": (
+        ["compile_tests/models/test_batches.py", "-m", "not sweep"],
+        ("never split", "lfattn/hf/runtime/batches.py", "saved > overhead", "False"),
+        ("pooler reads padding", "lfattn/hf/runtime/batches.py", "= x[0], x[", "= 0, x["),
     ),
     "slices": (
         ["compile_tests/models/test_slices.py"],
@@ -208,8 +213,8 @@ PARTS = {
         (
             "edge off by one",
             "lfattn/hf/runtime/attention.py",
-            "None if layout.is_full else layer.pattern",
-            "None if layout.is_full else layer.pattern._replace(right=layer.pattern.right + 1)",
+            "has_globals else layer.pattern",
+            "has_globals else layer.pattern._replace(right=layer.pattern.right + 1)",
         ),
         (
             "padding ignored",
@@ -219,9 +224,9 @@ PARTS = {
         ),
         (
             "last token not global",
-            "lfattn/hf/runtime/global_tokens.py",
-            "first | (documents.index == documents.end)",
-            "first",
+            "lfattn/hf/runtime/documents.py",
+            " | (self.index == self.end)",
+            "",
         ),
         (
             "documents joined",

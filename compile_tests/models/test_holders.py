@@ -92,7 +92,8 @@ def test_a_tokenizer_that_a_stock_pipeline_shares_serves_both(folder):
 def test_a_limit_that_the_user_sets_afterwards_stays(folder):
     tag = lfattn.patch(tagger(folder))
     tag.tokenizer.model_max_length = 102
-    assert len(tag(TEXT)) == 100
+    assert len(tag(TEXT)) == len(lfattn.patch(tag)(TEXT)) == 100
+    assert len(lfattn.patch(tag, max_length="any")(TEXT)) == 5000
 
 
 def test_a_sentence_model_stays_stock_up_to_its_own_limit(folder):

@@ -185,3 +185,19 @@ def test_unpatch_restores_the_tokenizers_file(length, tmp_path):
     assert files("patched") != before
     lfattn.unpatch(model)
     assert files("after") == before
+
+
+@pytest.mark.parametrize("model_type", ["clip_text_model", "siglip_text_model"])
+def test_a_model_that_reads_its_padding_gets_stocks_or_an_error(model_type):
+    def pooled(*counts):
+        texts, length = [words(x) for x in counts], tokenizer.model_max_length
+        found = tokenizer(texts, padding="max_length", max_length=length, truncation=True)
+        return model(torch.tensor(found.input_ids)).pooler_output
+
+    model, tokenizer = tiny(model_type), word_tokenizer(model_max_length=66)
+    expected = pooled(3, 50)
+    lfattn.patch(model, tokenizer=tokenizer)
+    assert_close(pooled(3, 50), expected, atol=1e-4, rtol=1e-4)
+    assert pooled(100, 200).isfinite().all()
+    with pytest.raises(ValueError, match="fits in 66 tokens and is padded further"):
+        pooled(3, 200)

@@ -135,7 +135,7 @@ def patch(
     with _changing(module, found, *held, *passed):
         for plan, around in zip(plans, wrappers, strict=True):
             plan.apply()
-            holders.lengthen(plan.target.encoder, around, passed)
+            holders.lengthen(plan.target.encoder, around, passed, max_length is not None)
         if stack:
             torch_encoder.patch(stack, given)
     return model

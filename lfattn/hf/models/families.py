@@ -24,6 +24,7 @@ from lfattn.hf.models import own_attention as own
 from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Table
 from lfattn.hf.runtime.input_checks import can_read
 from lfattn.hf.runtime.pickling import ROLES
+from lfattn.hf.runtime.state import STATE
 from lfattn.hf.runtime.subclass import Around, Inputs
 
 
@@ -60,6 +61,21 @@ def _pad_by_length(module: PreTrainedModel, inputs: Inputs) -> None:
     if inputs.get("attention_mask") is None and lengths is not None and tokens is not None:
         inputs["attention_mask"] = (
             torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        )
+
+
+def _check_padding(module: PreTrainedModel, inputs: Inputs) -> None:
+    """For a model that reads its padding, a text that fits must be padded as in stock."""
+    ids, fits = inputs.get("input_ids"), getattr(module, STATE).settings.full_length
+    is_hidden = (
+        inputs.get("attention_mask") is not None and not getattr(module, STATE).family.reads_padding
+    )
+    if is_hidden or ids is None or not fits or not can_read(ids) or ids.shape[-1] <= fits + 1:
+        return
+    if (ids[..., fits:] == ids[..., -1:]).all(-1).any():
+        raise ValueError(
+            f"A text of this batch fits in {fits} tokens and is padded further, which would change "
+            "this model's output for it. Put the longer texts into a batch of their own."
         )
 
 
@@ -122,7 +138,9 @@ _LONGFORMER = Family(
     banded=True,
     read_masks=longformer.read_masks,
 )
-_POOLS_LAST = TEXT._replace(reads_padding=True, needs_padding="it pools its last position")
+_POOLS_LAST = TEXT._replace(
+    reads_padding=True, needs_padding="it pools its last position", read_masks=_check_padding
+)
 _SPEECH = NOT_TEXT._replace(vouches=True, within="encoder")
 _CONFORMER = _SPEECH._replace(
     attention=("Wav2Vec2ConformerSelfAttention", "Wav2Vec2BertSelfAttention"),
@@ -166,6 +184,7 @@ FAMILIES |= {
         causal=True,
         methods={"CLIPTextEmbeddings.forward": position_tables.clip},
         needs_whole="it pools its last token",
+        read_masks=_check_padding,
     ),
     "embedding_gemma2": TEXT._replace(within="language_model"),
     "gemma3_text": TEXT._replace(own_window=_gemma3_window),

@@ -208,9 +208,8 @@ def against_overlap(target: Target, settings: Settings) -> str | None:
 
 def _separator(target: Target) -> tuple[int | None, int]:
     """With no tokenizer to ask. RoBERTa's kin, known by their ids, put two between texts."""
-    if target.state is not None and target.state.settings.separator_count > 1:
+    if target.state is not None and target.state.settings.separator is not None:
         return target.state.settings.separator, target.state.settings.separator_count
-    found = [target.state and target.state.settings.separator]
-    found += [getattr(target.config, name, None) for name in ("sep_token_id", "eos_token_id")]
+    found = (getattr(target.config, name, None) for name in ("sep_token_id", "eos_token_id"))
     separator = next((x for x in found if isinstance(x, int)), None)
     return separator, 1 + ((getattr(target.config, "bos_token_id", None), separator) == (0, 2))

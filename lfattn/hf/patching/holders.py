@@ -13,10 +13,11 @@ from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import tokenizers
 from lfattn.hf.patching.encoding import LIMIT, STOCK, marked
 from lfattn.hf.patching.tokenizers import Tokenizer
-from lfattn.hf.runtime.settings import USUAL_LENGTH, Settings
+from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import STATE, patched_encoders
 from lfattn.hf.runtime.subclass import EXTENDED
 
+PIPELINES = "transformers.pipelines.base"  # slow to import, so it is left to the user
 _OWN = "lfattn_own_limits"  # on a wrapper: those besides its tokenizer's, as they were
 # By encoder, the tokenizers that were passed to `patch` with it.
 _passed: weakref.WeakKeyDictionary[nn.Module, list[Tokenizer]] = weakref.WeakKeyDictionary()
@@ -24,12 +25,9 @@ _passed: weakref.WeakKeyDictionary[nn.Module, list[Tokenizer]] = weakref.WeakKey
 
 def module_in(given: object) -> tuple[nn.Module, list[Tokenizer]]:
     """With the tokenizer of a pipeline."""
-    is_pipeline = isinstance(
-        given, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())
-    )
-    model, tokenizer = (
-        (vars(given)["model"], vars(given).get("tokenizer")) if is_pipeline else (given, None)
-    )
+    model, tokenizer = given, None
+    if isinstance(given, getattr(sys.modules.get(PIPELINES), "Pipeline", ())):
+        model, tokenizer = vars(given)["model"], vars(given).get("tokenizer")
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a pipeline or a torch module, got a {type(model).__name__}. "
@@ -64,8 +62,12 @@ def separator(wrappers: Sequence[nn.Module], others: Sequence[Tokenizer]) -> tup
 
 
 def lengthen(
-    encoder: nn.Module, wrappers: Sequence[nn.Module], passed: Sequence[Tokenizer] = ()
+    encoder: nn.Module,
+    wrappers: Sequence[nn.Module],
+    passed: Sequence[Tokenizer] = (),
+    is_asked: bool = False,
 ) -> None:
+    """Unless a length `is_asked` for, a limit that the user has set since the last patch stays."""
     watch_wrappers()
     known = _passed.setdefault(encoder, [])
     known += [x for x in passed if not any(x is other for other in known)]
@@ -73,7 +75,8 @@ def lengthen(
     if not _reads_text(encoder):
         return
     for tokenizer in (*filter(None, map(tokenizer_of, wrappers)), *known):
-        _lengthen(tokenizer, [encoder])
+        if is_asked or not marked(tokenizer, LIMIT) or _is_behind(tokenizer, [encoder]):
+            _lengthen(tokenizer, [encoder])
     for holder in _limit_holders(wrappers):
         own = holder.setdefault(_OWN, changed_limits(holder, lambda x: x))
         holder.update(changed_limits(holder | own, lambda x: max(x, settings.max_length)))
@@ -153,11 +156,12 @@ def _is_behind(tokenizer: Tokenizer, encoders: Sequence[nn.Module]) -> bool:
     """A limit that the user set on a lengthened tokenizer is their choice."""
     if limit := marked(tokenizer, LIMIT):
         return bool(limit != _reach(tokenizer, encoders))
-    # Before format 4, a lengthened one may have no mark.
+    # Before format 4, whose patches all count as having asked for a length, it may have no mark.
     settings, now = getattr(encoders[0], STATE).settings, tokenizer.model_max_length
+    if "max_length" not in settings.asked or settings.tokenizer_length is None:
+        return True
     size = getattr(getattr(encoders[0], "config", None), "max_position_embeddings", None)
-    is_stock = now in (settings.tokenizer_length, settings.stock_length, size, USUAL_LENGTH)
-    return is_stock or now >= MAX_LENGTH or settings.tokenizer_length is None
+    return now in (settings.tokenizer_length, settings.stock_length, size) or now >= MAX_LENGTH
 
 
 @functools.cache
@@ -186,7 +190,7 @@ def _follow(parent: nn.Module, name: str, wrapper: nn.Module | None) -> None:
 
 def watch_pipelines() -> None:
     """At each call, since a pipeline and a patch can come together in any order."""
-    pipeline = sys.modules["transformers.pipelines.base"].Pipeline
+    pipeline = sys.modules[PIPELINES].Pipeline
     original = pipeline.__call__
 
     @functools.wraps(original)

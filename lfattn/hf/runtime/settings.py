@@ -103,7 +103,8 @@ def restored(**fields: Any) -> Settings:
         return Settings(**fields)
     if fields.get("global_tokens") == "question":
         fields["global_tokens"] = "first_text"
-    found = Settings(**fields)
+    # RoBERTa's kin, whose separator has this id, put two between a pair's texts.
+    found = Settings(**fields, separator_count=1 + (fields.get("separator") == 2))
     asked = [x for x in ("max_length", "trained_length", "balance", "unpad") if getattr(found, x)]
     if found.full_length is None:
         asked += [x for x in PATTERN_OPTIONS if getattr(found, x) is not None]

@@ -28,7 +28,7 @@ def install() -> None:
     ):
         setattr(owner, name, member)
     encoding.watch()
-    on_import("transformers.pipelines.base", holders.watch_pipelines)
+    on_import(holders.PIPELINES, holders.watch_pipelines)
 
 
 def _is_patched(model: PreTrainedModel, _: object) -> bool:
