@@ -160,6 +160,7 @@ def examine(model_type):
     # ProphetNet runs on by giving every later token its last position.
     assert reaches(same, 80) == reaches(stock, 80) or model_type == "prophetnet"
 
+    assert reaches(lfattn.patch(copy.deepcopy(stock)), 150)
     longer = copy.deepcopy(stock)
     before = copy.deepcopy(stock.state_dict())
     lfattn.patch(longer, max_length=150)

@@ -6,7 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForMultipleChoice,
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+)
 
 import lfattn
 from compile_tests.models.test_overlap import CLOSE, SERVED
@@ -81,6 +85,23 @@ def test_padding_on_the_left_that_cannot_be_moved_is_refused():
     model = lfattn.patch(tiny("bert", AutoModelForSequenceClassification), window=8, block=4)
     with pytest.raises(ValueError, match="padded on the left"):
         model(**batch(model, side="left")[0])
+
+
+@pytest.mark.parametrize("has_gradients", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("options", [{}, {"unpad": True}])
+def test_a_reader_gives_padding_no_chance(options, has_gradients):
+    model = lfattn.patch(tiny("bert", AutoModelForQuestionAnswering), **options)
+    (inputs, rows), first = batch(model), torch.tensor([5])
+    alone = [model(x[None], start_positions=first, end_positions=first + 2) for x in rows]
+    inputs |= {"start_positions": first.repeat(5), "end_positions": first.repeat(5) + 2}
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    for run in (model, compiled)[: 1 + (not options)]:
+        with torch.set_grad_enabled(has_gradients):
+            found = run(**inputs)
+        assert_close(found.loss, torch.stack([x.loss for x in alone]).mean(), **CLOSE)
+        chances = found.end_logits.softmax(1)[inputs["attention_mask"] == 1]
+        assert_close(chances, torch.cat([x.end_logits[0].softmax(0) for x in alone]), **CLOSE)
+    assert_close(model(**inputs, return_dict=False)[0], found.loss, **CLOSE)
 
 
 @torch.no_grad()

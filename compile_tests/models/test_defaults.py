@@ -148,6 +148,19 @@ def test_a_model_loaded_under_another_head_keeps_its_reading(tmp_path):
         assert_close(each(**inputs)[0], model.bert(**inputs)[0], **CLOSE)
 
 
+@pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
+def test_a_new_head_on_a_converted_encoder_gets_its_own_defaults_when_patched(task, tmp_path):
+    lfattn.patch(head("MaskedLM")).save_pretrained(tmp_path / "encoder")
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    model = auto.from_pretrained(tmp_path / "encoder")
+    assert lfattn.describe(model).layers[0].global_tokens == "question"
+    model.save_pretrained(tmp_path / "as if trained so")
+    trained = auto.from_pretrained(tmp_path / "as if trained so")
+    assert lfattn.describe(lfattn.patch(trained)) == lfattn.describe(model)
+    model = lfattn.patch(auto.from_pretrained(tmp_path / "encoder"))
+    assert lfattn.describe(model) == lfattn.describe(lfattn.patch(head(task)))
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_weights_with_a_longer_table_name_the_options(strict):
     trained = lfattn.patch(head("SequenceClassification"), max_length=4096)

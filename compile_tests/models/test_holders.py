@@ -89,6 +89,15 @@ def test_a_tokenizer_that_a_stock_pipeline_shares_serves_both(folder):
     assert [len(tag(TEXT)) for tag in (long, stock, long)] == [5000, 64, 5000]
 
 
+def test_a_tokenizer_of_two_patched_models_is_restored_with_the_second():
+    tokenizer = word_tokenizer(model_max_length=66)
+    first, second = (lfattn.patch(tiny("bert"), tokenizer=tokenizer) for _ in range(2))
+    lfattn.unpatch(first)
+    assert len(tokenizer(TEXT, truncation=True).input_ids) == 5002
+    lfattn.unpatch(second)
+    assert tokenizer.model_max_length == 66
+
+
 def test_a_limit_that_the_user_sets_afterwards_stays(folder):
     tag = lfattn.patch(tagger(folder))
     tag.tokenizer.model_max_length = 102
@@ -126,9 +135,7 @@ def test_a_module_with_both_kinds_of_encoder():
     own = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 48, batch_first=True), 1).eval()
     both, x = nn.ModuleList([tiny("bert"), own]), torch.randn(1, 70, 32)
     stock, alone = own(x), lfattn.patch(copy.deepcopy(own), window=8)
-    with pytest.raises(ValueError, match="Pass window="):
-        lfattn.patch(both)
-    assert not lfattn.describe(both[0]).patched
+    assert [lfattn.describe(x).patched for x in lfattn.patch(both)] == [True, False]
     lfattn.patch(both, window=8)
     assert lfattn.describe(both[0]).layers[0].window == (4, 4)
     assert_close(own(x), alone(x))

@@ -1,8 +1,10 @@
 """Is every limit on a text's length raised, and is a cut or a doubtful length reported?"""
 
+import functools
 import json
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -169,6 +171,17 @@ def test_padding_to_the_limit_goes_as_far_as_stocks_or_to_the_longest(
             len(tokenizer(texts[1], padding="max_length", max_length=9, truncation=True).input_ids)
             == 9
         )
+
+
+def test_threads_and_targets_are_not_cut_or_left_unpadded():
+    lfattn.patch(tiny("bert"), tokenizer=(tokenizer := word_tokenizer(model_max_length=66)))
+    encode = functools.partial(tokenizer, padding="max_length", truncation=True)
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda x: len(encode([words(x)]).input_ids[0]), [3, 200] * 500)
+        assert list(found) == [66, 202] * 500
+    for counts, lengths in (((3, 200), (66, 202)), ((200, 3), (202, 66))):
+        found = encode(words(counts[0]), text_target=words(counts[1]))
+        assert (len(found.input_ids), len(found.labels)) == lengths
 
 
 @pytest.mark.parametrize("length", [200, "any"])

@@ -1,6 +1,7 @@
 """Is a pair's shorter text global, with positions of its own, wherever it stands?"""
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 import lfattn
@@ -31,6 +32,11 @@ def test_a_separator_makes_no_pair_of_a_single_text(model_type):
     inputs["input_ids"][0, 9] = inputs["input_ids"][0, -1]
     model = lfattn.patch(tiny(model_type, sep_token_id=int(inputs["input_ids"][0, -1])))
     assert global_tokens(model, inputs) == [0, 101]
+
+
+def test_inputs_that_masked_lm_has_joined_are_no_pair():
+    ids = torch.cat([encode("distilbert", x)[0]["input_ids"] for x in (20, 80)], 1)
+    assert global_tokens(lfattn.patch(tiny("distilbert")), {"input_ids": ids}) == [0, 103]
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 8, "global_tokens": "question"}])

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForMaskedLM, AutoModelForQuestionAnswering, BertModel
+from transformers import AutoModelForMaskedLM, BertModel
 from transformers.masking_utils import create_bidirectional_mask
 
 import lfattn
@@ -152,8 +152,3 @@ def test_code_within_a_layer_may_not_go_by_example():
 def test_router_logits_keep_their_shape():
     model = lfattn.patch(tiny("openai_privacy_filter"), unpad=True)
     assert len(model(**batch(20, 9), output_router_logits=True).router_logits[0]) == 40
-
-
-def test_a_reader_is_told_that_it_reads_padding():
-    with pytest.warns(UserWarning, match="logits at padding"):
-        lfattn.patch(tiny("bert", AutoModelForQuestionAnswering), unpad=True, trained_length=32)

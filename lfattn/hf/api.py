@@ -136,7 +136,8 @@ def patch(
         for plan, around in zip(plans, wrappers, strict=True):
             plan.apply()
             holders.lengthen(plan.target.encoder, around, passed, max_length is not None)
-        if stack:
+        # torch's own encoder has no limit to lift, so it too gets a window only if asked.
+        if stack and (window is not None or torch_encoder.is_patched(stack)):
             torch_encoder.patch(stack, given)
     return model
 

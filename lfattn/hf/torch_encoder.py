@@ -43,6 +43,10 @@ def refuse_others(given: Inputs) -> None:
         raise ValueError(f"{odd[0]}= is for transformers' models, not torch's own. Leave it out.")
 
 
+def is_patched(found: list[nn.TransformerEncoderLayer]) -> bool:
+    return SETTINGS in vars(found[0].self_attn)
+
+
 def is_alone(model: nn.Module) -> bool:
     """Whether there is such a layer, and no transformers model beside it."""
     return bool(layers_in(model)) and not any(
@@ -57,10 +61,7 @@ def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
         k: given[k] for k in OPTIONS if k in given
     }
     if "window" not in given:
-        raise ValueError(
-            "torch's own encoder has no config to choose a window by. Pass window=, or patch the "
-            "other parts of this module on their own."
-        )
+        raise ValueError("torch's own encoder has no config to choose a window by. Pass window=.")
     settings = Settings(**given)
     if settings.global_tokens not in ("ends", "first", "none"):
         raise ValueError("global_tokens must be 'ends', 'first' or 'none' for torch's own encoder.")

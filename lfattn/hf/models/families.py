@@ -139,7 +139,10 @@ _LONGFORMER = Family(
     read_masks=longformer.read_masks,
 )
 _POOLS_LAST = TEXT._replace(
-    reads_padding=True, needs_padding="it pools its last position", read_masks=_check_padding
+    methods={f"{x}TextEmbeddings.forward": position_tables.clip for x in ("Siglip", "Siglip2")},
+    reads_padding=True,
+    needs_padding="it pools its last position",
+    read_masks=_check_padding,
 )
 _SPEECH = NOT_TEXT._replace(vouches=True, within="encoder")
 _CONFORMER = _SPEECH._replace(

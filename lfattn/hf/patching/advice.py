@@ -14,7 +14,7 @@ def about(plan: PatchPlan, given: Inputs, model: nn.Module) -> Iterator[str]:
     """`model` and the options are what `patch` was given."""
     yield from _about_lengths(plan, given)
     yield from _about_pattern(plan, given)
-    yield from _about_padding(plan, given, model)
+    yield from _about_padding(plan, model)
 
 
 def _about_lengths(plan: PatchPlan, given: Inputs) -> Iterator[str]:
@@ -78,14 +78,9 @@ def _about_pattern(plan: PatchPlan, given: Inputs) -> Iterator[str]:
             )
 
 
-def _about_padding(plan: PatchPlan, given: Inputs, model: nn.Module) -> Iterator[str]:
+def _about_padding(plan: PatchPlan, model: nn.Module) -> Iterator[str]:
     """Of what reads the outputs at padding."""
-    settings, models = plan.settings, [plan.target.model, *plan.task_models]
-    if given.get("unpad") and heads.reading_for(models) is heads.READER:
-        yield (
-            "With unpad=True this head's logits at padding are not those that it was trained to "
-            "give. Mask them before you take the best span."
-        )
+    settings = plan.settings
     is_bare = (settings.full_length or settings.window is None) and not settings.unpad
     expansions = (getattr(module, "query_expansion", None) for module in model.modules())
     if not is_bare and any(isinstance(x, dict) and not x.get("attend") for x in expansions):

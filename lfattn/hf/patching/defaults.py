@@ -80,15 +80,19 @@ def options(target: Target, task_models: Sequence[PreTrainedModel]) -> Inputs:
 
 
 def _changes(target: Target, asked: Inputs, given: Inputs, around: Surroundings) -> Inputs:
-    """The defaults that the given options change. The global tokens stay what they were."""
-    before, after = (_completed(target, x, around) for x in (asked, asked | given))
+    """The defaults that the options, or a new head, change. The global tokens stay as they are."""
+    earlier = heads.earlier_reading([target.model, *around.task_models])
+    before = _completed(target, asked, around, earlier)
+    after = _completed(target, asked | given, around)
     changes = {name: x for name, x in after.items() if x != before.get(name)}
     if None not in (before["window"], after["window"]):
         changes.pop("global_tokens", None)
     return changes
 
 
-def _completed(target: Target, given: Inputs, around: Surroundings) -> Inputs:
+def _completed(
+    target: Target, given: Inputs, around: Surroundings, reading: heads.Reading | None = None
+) -> Inputs:
     """`given`, with the other options' defaults."""
     fields: Inputs = {"window": None, **given, "overlap": 0}
     checked = Settings(**fields)
@@ -100,7 +104,7 @@ def _completed(target: Target, given: Inputs, around: Surroundings) -> Inputs:
     # The paper's model, whose positions run through a table of their own, is for training.
     has_grown = (target.tables.length or 0) > (target.stock_length or 0)
     is_paper = is_named or checked.asked_length not in (None, ANY) or has_grown
-    reading = heads.reading_for([target.model, *around.task_models])
+    reading = reading or heads.reading_for([target.model, *around.task_models])
     is_bare_text = family.text and not (is_paper or any(windows))
 
     found: Inputs = {
@@ -125,7 +129,7 @@ def _completed(target: Target, given: Inputs, around: Surroundings) -> Inputs:
         "none" if family.rule == "class" and not any(_class_tokens(target, around)) else family.rule
     )
     if rule == "ends" and keeps_short:
-        rule = "question" if is_paper else reading.global_tokens
+        rule = "question"
     return found | {"global_tokens": rule} | given
 
 

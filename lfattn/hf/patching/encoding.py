@@ -5,6 +5,7 @@ With no limit, it pads as far as stock would. With one, it says when it cuts a t
 
 import copy
 import functools
+import threading
 import warnings
 import weakref
 from typing import Any
@@ -25,6 +26,9 @@ _METHODS = {
 }
 _UNCUT = {"truncation": False, "max_length": None, "padding": False, "pad_to_multiple_of": None}
 _UNCUT |= {"return_tensors": None, "verbose": False}
+_TEXTS, _TARGETS = ("text", "text_pair"), ("text_target", "text_pair_target")
+# A fast tokenizer keeps a call's options, so one thread's second try would cut another's text.
+_PADDING = threading.RLock()
 _warned: weakref.WeakSet[object] = weakref.WeakSet()
 # To measure a text with. A fast tokenizer keeps its last call's options, and threads share it.
 _twins: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
@@ -89,7 +93,7 @@ def _encode(
     return found
 
 
-def _without_limit(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Original) -> object:
+def _without_limit(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Original) -> Any:
     """`padding="max_length"` goes to the stock limit, or to the longest text if that is more."""
     usual = (marked(tokenizer, STOCK) or {}).get("model_max_length", MAX_LENGTH)
     if (
@@ -98,10 +102,15 @@ def _without_limit(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Ori
         given = given | ({"truncation": False} if "truncation" in given else {})
     if given.get("padding") != "max_length":
         return stock(given)
-    found = stock(given | {"padding": "longest"})
-    if usual >= MAX_LENGTH or _longest(found) > usual:
+    if given.get("text") is not None and given.get("text_target") is not None:
+        texts, targets = (given | dict.fromkeys(x) for x in (_TARGETS, _TEXTS))
+        found = _without_limit(tokenizer, texts, stock)
+        found["labels"] = _without_limit(tokenizer, targets, stock)["input_ids"]
         return found
-    return stock(given | {"max_length": usual})
+    with _PADDING:
+        found = stock(given | {"padding": "longest"})
+        is_long = usual >= MAX_LENGTH or _longest(found) > usual
+        return found if is_long else stock(given | {"max_length": usual})
 
 
 def _report_cut(tokenizer: PreTrainedTokenizerBase, given: Inputs, limit: int) -> None:

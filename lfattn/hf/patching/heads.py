@@ -10,7 +10,6 @@ class Reading(NamedTuple):
     period: int | None = None  # of the positions. None for the length that stays stock
     has_overlap: bool = False  # for heads that read each token's own output
     balance: bool = False
-    global_tokens: str = "question"
 
 
 # Taggers and readers are tuned on inputs this short, and go wrong at later positions.
@@ -19,22 +18,28 @@ READER = Reading(384, has_overlap=True, balance=True)
 # A head that sums up the whole input does as well or better with half of BERT's positions.
 CLASSIFIER = Reading(256)
 RERANKER = CLASSIFIER._replace(balance=True)
-MASKED_LM = Reading(global_tokens="ends")  # whose input is many texts, joined by separators
 _SUM_UP = ("ForSequenceClassification", "ForMultipleChoice", "T5ForConditionalGeneration")
 
 
 def reading_for(models: Sequence[PreTrainedModel]) -> Reading:
     """`models` share one encoder. Subclasses count as what they derive from."""
-    for model in models:
-        names = " ".join(cls.__name__ for cls in type(model).__mro__)
-        if "ForTokenClassification" in names:
-            return TAGGER
-        if "ForQuestionAnswering" in names:
-            return READER
-        if "ForSequenceClassification" in names and model.config.num_labels == 1:
-            return RERANKER
-        if any(x in names for x in _SUM_UP):
-            return CLASSIFIER
-        if "ForMaskedLM" in names:
-            return MASKED_LM
-    return Reading()
+    names = [cls.__name__ for model in models for cls in type(model).__mro__]
+    return _by_name(names, any(getattr(x.config, "num_labels", 0) == 1 for x in models))
+
+
+def earlier_reading(models: Sequence[PreTrainedModel]) -> Reading:
+    """That of the class that it was saved from, if it has been given a new head since."""
+    now, saved = reading_for(models), models[0].config.architectures
+    is_new = saved and saved[0] not in (type(x).__name__ for x in models) and now != Reading()
+    return _by_name(saved or [], False) if is_new else now
+
+
+def _by_name(classes: Sequence[str], has_one_output: bool) -> Reading:
+    names = " ".join(classes)
+    if "ForTokenClassification" in names:
+        return TAGGER
+    if "ForQuestionAnswering" in names:
+        return READER
+    if "ForSequenceClassification" in names and has_one_output:
+        return RERANKER
+    return CLASSIFIER if any(x in names for x in _SUM_UP) else Reading()

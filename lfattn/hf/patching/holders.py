@@ -96,7 +96,8 @@ def restore(
     """`settings` are those that it had while patched."""
     held = [*filter(None, map(tokenizer_of, wrappers))]
     for tokenizer in {id(x): x for x in (*held, *passed, *_passed.pop(encoder, []))}.values():
-        if settings.max_length is not None:
+        is_shared = any(x is tokenizer for others in _passed.values() for x in others)
+        if settings.max_length is not None and not is_shared:
             tokenizers.restore(tokenizer, _stock_limit(tokenizer, settings))
     limit = min((x.model_max_length for x in held), default=MAX_LENGTH)
     for holder in _limit_holders(wrappers):

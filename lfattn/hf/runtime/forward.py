@@ -13,6 +13,7 @@ from lfattn.hf.runtime import (
     input_checks,
     packing,
     placing,
+    readers,
     subclass,
     unpadding,
 )
@@ -53,10 +54,14 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     sees_them = is_foreign and takes_any
     if not sees_them:
         inputs = {k: x for k, x in inputs.items() if k in names or k not in _FOR_ENCODER}
+
+    def run_head() -> object:
+        return readers.hiding_padding(head, inputs, stock)
+
     if not ours or inputs.get("encoder_outputs") is not None:
-        return stock.run(inputs)
+        return run_head()
     call = _HeadCall(ours)
-    result = _HEAD_CALLS.run(call, lambda: stock.run(inputs))
+    result = _HEAD_CALLS.run(call, run_head)
     if call.runs != 1 and (call.deliveries or not sees_them):
         raise ValueError(
             f"{next(iter(ours))} fits one run of the encoder, and this head made "

@@ -25,7 +25,7 @@ def sees_calls(encoder: nn.Module) -> bool:
 
 def refuse_attribution(encoder: nn.Module) -> None:
     """An explainer pairs the rows that its hook gets with the tokens, and an overlap adds rows."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or encoder.training or not torch.is_grad_enabled():
         return
     for name, module in _stages(encoder):
         if not all(written_in(x).startswith(_LIBRARIES) for x in hooks_on(module, "forward")):

@@ -43,6 +43,10 @@ def borders(inputs: Inputs, documents: Documents, settings: Settings) -> Borders
     is_after = ~is_separator & documents.real
     for step in range(1, count + 1):
         is_after = is_after & is_separator.roll(step, 1) & (index > documents.start + step)
+    if (ids := inputs.get("input_ids")) is not None:
+        ids = ids.to(index.device)
+        # Masked LM joins whole inputs. Each opens with [CLS], whose id is just below [SEP]'s.
+        is_after = is_after & (ids != ids.roll(1, 1) - 1)
     found = Borders(documents.first(is_after), documents.last(is_after) - count - 1)
     typed = _second_type(inputs, documents)
     if typed is None:
