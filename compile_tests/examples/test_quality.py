@@ -90,7 +90,7 @@ def test_wikigolds_layout(tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("task, count", [("covid-qa", 40), ("covid-reranking", 150)])
+@pytest.mark.parametrize("task, count", [("covid-qa", 45), ("covid-reranking", 150)])
 def test_covid_qas_layout(tmp_path, task, count):
     paper = FILLER * count + "The Carrow mill was built by Paul Green ."
     answer = {"text": "Paul Green", "answer_start": paper.index("Paul")}
@@ -125,7 +125,7 @@ def test_reviews_as_they_are_published(tmp_path):
     found = from_folder(tmp_path, "reviews", "1200x2")
     assert (found[TRUNCATED]["all"], found[BARE]["all"]) == (0.5, 1)
     found = from_folder(tmp_path, "zero-shot", "1200x2")
-    assert found[CHUNKS]["all"] == found[BARE]["all"] == 1
+    assert [found[x]["AUC"] for x in (TRUNCATED, CHUNKS, BARE)] == [50, 100, 100]
 
 
 @pytest.mark.sweep

@@ -112,7 +112,7 @@ def options(mesh):
     ):
         model = lfattn.patch(tiny(model_type, **config), **{"max_length": 100} | settings)
         compare_encoder(model, inputs, mesh)
-    with pytest.warns(UserWarning, match="gets overlap=0, since its sequence is sharded"):
+    with pytest.warns(UserWarning, match="A sharded sequence has no overlap"):
         model = lfattn.shard_sequence(lfattn.patch(tiny("bert"), trained_length=32), mesh)
     assert model.config.to_dict()["lfattn"]["overlap"] == 0
     with pytest.raises(lfattn.UnsupportedModelError, match="balance=True"):

@@ -35,7 +35,7 @@ def test_classification_needs_the_whole_document(files, tmp_path, capsys):
     ]
     task = on_task(files, "classification", tmp_path / "long", 200, 2e-3)
     assert run(classification, *task, *steady, "--window", 16) >= 0.9
-    assert "0 of 60 documents are cut" in capsys.readouterr().out
+    assert "all 60 documents are read whole" in capsys.readouterr().out
     saved = ["--eval", files / "classification-eval", "--model", tmp_path / "long"]
     assert run(classification, *saved) >= 0.9
     task = on_task(files, "classification", tmp_path / "short", 200, 2e-3)
