@@ -26,7 +26,12 @@ def measure(base: Workload, rounds: int) -> list[dict[str, Any]]:
 def workloads(base: Workload, lengths: Sequence[int] = (16384, 4096)) -> list[Workload]:
     """The most telling first, in case time runs out."""
     changes = ({"globals": 8}, {"globals": 0}, {"globals": 8, "dilation": 4}, {"globals": 64})
-    return [base.but(length=length, **change) for change in changes for length in lengths]
+    return [
+        base.but(length=length, **change)
+        for pair in (changes[:2], changes[2:])
+        for length in lengths
+        for change in pair
+    ]
 
 
 def measure_one(workload: Workload, rounds: int) -> dict[str, Any]:

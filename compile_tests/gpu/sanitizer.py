@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from compile_tests.support.backends import DEVICE, SUBJECTS
-from compile_tests.support.tools import ROOT, time_limit
+from compile_tests.support.tools import ROOT
 from lfattn.tools.selftest import Case, Sample, compare
 
 # Each is a tool and a backend. Only the TVM kernels have barriers that were placed by hand.
@@ -43,19 +43,16 @@ def find():
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
-def run(sanitizer, mode, seconds):
-    """Each run's name and whether it was clean. With no `sanitizer`, the programs run unwatched."""
+def findings(sanitizer, tool, backend):
+    """What a run printed, unless it was clean. With no `sanitizer`, the program runs unwatched."""
     # In torch's pool, an access past a tensor's end would land in valid memory.
-    environment = os.environ | {"LFATTN_TEST_MODE": mode, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    environment["LFATTN_VERIFY"] = "0"
-    processes = {}
-    for tool, backend in RUNS:
-        # Libraries probe the driver with calls that are meant to fail.
-        options = ["--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "5"]
-        watcher = [sanitizer, "--tool", tool, *options] if sanitizer else []
-        command = [*time_limit(seconds), *watcher, sys.executable, "-m", __name__, backend]
-        processes[f"{tool} of {backend}"] = subprocess.Popen(command, cwd=ROOT, env=environment)
-    return {name: process.wait() == 0 for name, process in processes.items()}
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    # Libraries probe the driver with calls that are meant to fail.
+    options = ["--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "5"]
+    watcher = [sanitizer, "--tool", tool, *options] if sanitizer else []
+    command = [*watcher, sys.executable, "-m", __name__, backend]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    return f"Exit status {run.returncode}\n{run.stdout}{run.stderr}" if run.returncode else ""
 
 
 def main(backend):

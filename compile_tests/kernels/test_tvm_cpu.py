@@ -197,3 +197,8 @@ def test_an_error_on_a_worker_thread_is_raised():
 
     with pytest.raises(KeyError, match="task 5"):
         threads.run(10, 2, 1, work)
+
+
+def test_any_head_size():
+    sample = Sample(Case(30, (4, 4), 1, 1, size=5000, value_size=5000))
+    compare(sample, sample.run("tvm"))

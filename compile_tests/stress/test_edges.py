@@ -7,7 +7,7 @@ import torch
 
 import lfattn
 from compile_tests.semantics.test_properties import run
-from compile_tests.support.backends import every_subject
+from compile_tests.support.backends import DEVICE, every_subject
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import qkv
 from lfattn.tools.selftest import Case, compare
@@ -42,10 +42,11 @@ def test_edge(subject, edge):
     compare(*run(subject, dataclasses.replace(PLAIN, **EDGES[edge])))
 
 
-def test_a_reach_past_32_bits_that_survives_cutting_to_the_length():
+@pytest.mark.parametrize("name", ["triton" if DEVICE == "cuda" else "tvm"])
+def test_a_reach_past_32_bits_that_survives_cutting_to_the_length(name):
     """It takes mixed dilations, and a length whose square is past 2^31."""
-    x = torch.randn(1, 2, 50_000, 2, requires_grad=True)
-    with lfattn.use_backend("tvm"):
+    x = torch.randn(1, 2, 50_000, 2, device=DEVICE, requires_grad=True)
+    with lfattn.use_backend(name):
         found = lfattn.sliding_window(x, x, x, 2**40, dilation=[1, 49_000], causal=True)[:, 1:]
         head = x[:, 1:]
         expected = lfattn.sliding_window(head, head, head, 2, dilation=49_000, causal=True)
@@ -125,13 +126,6 @@ def test_limits_are_refused_before_anything_is_allocated():
         lfattn.sliding_window(*blank(2**14 + 1), 4)
     with pytest.raises(ValueError, match="diagonals, over the limit"):
         lfattn.diagonal_mm(*blank(4)[:2], 2**40, mode="scores")
-
-
-def test_the_cpu_kernels_take_any_head_size():
-    with lfattn.use_backend("tvm"):
-        found = with_gradients(inputs := qkv(1, 1, 30, 5000))
-    with lfattn.use_backend("dense"):
-        torch.testing.assert_close(found, with_gradients(inputs), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("model_type", ["roberta", "modernbert", "longformer"])

@@ -70,6 +70,19 @@ def many_splits():
         yield
 
 
+@contextlib.contextmanager
+def with_cuda_sources(stand_in=contextlib.nullcontext):
+    """A GPU machine may have neither TVM nor a folder from `lfattn build`."""
+    from lfattn.kernels.tvm.cuda import interface, sources
+
+    try:
+        sources.source(interface.VARIANTS[0])
+    except lfattn.BackendError as error:
+        pytest.skip(str(error))
+    with stand_in():
+        yield
+
+
 _INTERPRETED = Subject(
     "triton", stand_in=interpreted_with_small_tiles, effort=0.8, shards=4, small=True, sweep=True
 )
@@ -85,13 +98,13 @@ SUBJECTS = {
     "cuda": {
         # Nearly every example compiles three kernels.
         "triton": Subject("triton", stand_in=many_splits, effort=0.28, shards=14),
-        "tvm": Subject("tvm"),
+        "tvm": Subject("tvm", stand_in=with_cuda_sources),
         "chunks": Subject("chunks", ALL_DTYPES, effort=0.5),
     },
     "rehearsal": {
         "triton": dataclasses.replace(_INTERPRETED, effort=0.05, shards=2),
         "chunks": Subject("chunks", ALL_DTYPES, effort=0.1),
-        "tvm": Subject("tvm", stand_in=emulated, effort=0.1),
+        "tvm": Subject("tvm", stand_in=lambda: with_cuda_sources(emulated), effort=0.1),
     },
     "arm": {
         "tvm": Subject("tvm", stand_in=on_arm),

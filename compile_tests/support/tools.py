@@ -39,11 +39,6 @@ def traced(model, example):
     return lambda *inputs: program(**dict(zip(example, inputs, strict=True)))
 
 
-def time_limit(seconds):
-    """The start of a command that is interrupted after so long, and then killed."""
-    return ["timeout", "--signal=INT", "--kill-after=20", str(seconds)]
-
-
 def start_python(code, *args, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
