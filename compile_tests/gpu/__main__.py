@@ -18,6 +18,7 @@ TESTS = {
     "sanitizer": ["compile_tests/gpu/test_sanitizer.py"],
     "tests": [
         "compile_tests/gpu/test_runtime.py",
+        "compile_tests/gpu/test_models.py",
         "compile_tests/semantics/test_properties.py",
         "compile_tests/semantics/test_diagonal_mm.py",
         "compile_tests/stress/test_edges.py",
