@@ -151,6 +151,26 @@ def test_a_full_gpu_merges_its_workers_the_same_way_every_time(dtype, training):
             assert all(torch.equal(x, first[name]) for name, x in sample.run("triton").items())
 
 
+def test_masks_of_a_long_input():
+    length = 100_003 if DEVICE == "cuda" else 100
+    shares = {"global_share": 0.001, "document_share": 0.0001, "ragged": True}
+    sample = Sample(Case(length, (40, 40), 2, 1, dtype=torch.float16, **shares), DEVICE)
+    expected = {name: x.double() for name, x in sample.run("chunks").items()}
+    assert max(errors(sample.run("triton"), expected).values()) < TOLERANCE[torch.float16]
+
+
+def test_tokens_that_lie_over_two_billion_elements_apart():
+    def results(*inputs):
+        inputs = [x.requires_grad_() for x in inputs]
+        out = lfattn.sliding_window(*inputs, 32)
+        return out, *torch.autograd.grad(out, inputs, out.detach())
+
+    near = qkv(1, 1, 130, 64, dtype=torch.half, device=DEVICE)
+    room = near[0].new_empty(1, 1, 130, 2**24)
+    apart = [room[..., 64 * at : 64 * (at + 1)].copy_(x) for at, x in enumerate(near)]
+    torch.testing.assert_close(results(*[x.detach() for x in apart]), results(*near))
+
+
 def test_tvm_launches_on_the_current_stream():
     """A graph captures only what runs on its own stream."""
     with SUBJECTS["tvm"].running():

@@ -19,7 +19,7 @@ from lfattn.backends import triton as backend
 from lfattn.core.call import QKV, Call, Masks, Upstream
 from lfattn.core.dropout import Dropout
 from lfattn.core.pattern import Pattern
-from lfattn.kernels.triton import bias_gradient
+from lfattn.kernels.triton import bias_gradient, mask_tables
 from lfattn.kernels.triton.arguments import Config, Program, Sizes
 from lfattn.kernels.triton.mainloop import band_interval
 from lfattn.tools.selftest import Case, Sample, compare
@@ -164,6 +164,16 @@ def test_only_needed_tiles_are_visited():
     assert with_global - scores_computed(1024, 128, **packed) == 64 * 128 + 128 * 32
     far_apart = scores_computed(1024, 128, global_attention_mask=position % 1000 == 5, **packed)
     assert far_apart - with_global == 64 * 128 + 128 * 32
+
+
+def test_programs_that_share_an_example_fill_in_the_same_tables(monkeypatch):
+    case = Case(150, (5, 5), 2, 1, padding_share=0.2, global_share=0.05, document_share=0.03)
+    sample = Sample(case)
+    monkeypatch.setattr(mask_tables, "SCAN", 16)
+    monkeypatch.setattr(mask_tables, "MAX_SPANS", 4)  # of three steps, but for the last
+    with interpreted():
+        found = sample.run("triton")
+    compare(sample, found)
 
 
 def test_the_bias_gradient_is_summed_exactly():

@@ -21,7 +21,8 @@ DOCUMENT = tl.constexpr(3)  # [i]: the number of position i's document
 STARTS = tl.constexpr(4)  # [d]: where document d starts; N for the one after the last
 COUNTERS = tl.constexpr(5)
 
-SCAN = 4096  # tokens in one step
+SCAN = 1024  # tokens in one step
+MAX_SPANS = 32  # programs for each example. Each reads the masks up to its own tokens.
 
 
 class TableTensors(NamedTuple):
@@ -86,53 +87,72 @@ def _read(pointer, strides, batch, position, wanted):
     return tl.load(pointer + offset, wanted, 0)
 
 
-@triton.jit(do_not_specialize=["seqlen", "counters"])
-def tables_kernel(pointers, strides, seqlen, counters, scan: tl.constexpr):
-    batch = tl.program_id(0).to(tl.int64)
+@triton.jit
+def _flags(pointers, strides, batch, position, stop):
+    """Whether each token before `stop` is real, is global, and begins a document."""
+    p, s, in_bounds = pointers, strides, position < stop
+    real, chosen, begins = in_bounds, position < 0, position < 0
+    if p.attention_mask is not None:
+        real = _read(p.attention_mask, s.attention_mask, batch, position, in_bounds) != 0
+    if p.global_attention_mask is not None:
+        marks = _read(p.global_attention_mask, s.global_attention_mask, batch, position, in_bounds)
+        chosen = real & (marks != 0)
+    if p.segment_ids is not None:
+        ids = _read(p.segment_ids, s.segment_ids, batch, position, in_bounds)
+        has_previous = in_bounds & (position > 0)
+        previous = _read(p.segment_ids, s.segment_ids, batch, position - 1, has_previous)
+        begins = in_bounds & ((ids != previous) | (position == 0))
+    return real, chosen, begins
+
+
+@triton.jit
+def _counts_before(pointers, strides, batch, stop, step: tl.constexpr):
+    """Each program counts for itself, which is quicker than waiting for the others."""
+    reals = tl.zeros((step,), tl.int32)
+    globals_, documents = reals, reals
+    for start in range(0, stop, step):
+        real, chosen, begins = _flags(pointers, strides, batch, start + tl.arange(0, step), stop)
+        reals += real.to(tl.int32)
+        globals_ += chosen.to(tl.int32)
+        documents += begins.to(tl.int32)
+    return tl.sum(reals), tl.sum(globals_), tl.sum(documents)
+
+
+@triton.jit(do_not_specialize=["seqlen", "counters", "span"])
+def tables_kernel(pointers, strides, seqlen, counters, span, scan: tl.constexpr):
+    """A program fills in `span` tokens of one example."""
+    spans = tl.cdiv(seqlen, span)
+    batch, first = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans * span
+    stop = tl.minimum(first + span, seqlen)
     tables = _example(pointers.tables, batch, seqlen, counters)
     pitch = seqlen.to(tl.int64) + 1
     offsets = tl.arange(0, scan)
-    for start in range(0, counters, scan):
-        tl.store(tables + COUNTERS * pitch + start + offsets, 0, start + offsets < counters)
+    if first == 0:
+        tl.store(tables + REALS * pitch, 0)
+        tl.store(tables + GLOBALS * pitch, 0)
+        for start in range(0, counters, scan):
+            tl.store(tables + COUNTERS * pitch + start + offsets, 0, start + offsets < counters)
 
-    reals, globals_, documents = 0, 0, 0
-    for start in range(0, seqlen, scan):
+    reals, globals_, documents = _counts_before(pointers, strides, batch, first, 4 * scan)
+    for start in range(first, stop, scan):
         position = start + offsets
-        in_bounds = position < seqlen
-        real = in_bounds
-        if pointers.attention_mask is not None:
-            real = (
-                _read(pointers.attention_mask, strides.attention_mask, batch, position, in_bounds)
-                != 0
-            )
+        in_bounds = position < stop
+        real, chosen, begins = _flags(pointers, strides, batch, position, stop)
         counts = reals + tl.cumsum(real.to(tl.int32))
         tl.store(tables + REALS * pitch + position + 1, counts, in_bounds)
         reals = tl.max(counts)
         if pointers.global_attention_mask is not None:
-            marks = _read(
-                pointers.global_attention_mask,
-                strides.global_attention_mask,
-                batch,
-                position,
-                in_bounds,
-            )
-            chosen = real & (marks != 0)
             counts = globals_ + tl.cumsum(chosen.to(tl.int32))
             tl.store(tables + GLOBALS * pitch + position + 1, counts, in_bounds)
             tl.store(tables + POSITIONS * pitch + counts - 1, position, chosen)
             globals_ = tl.max(counts)
         if pointers.segment_ids is not None:
-            ids, id_strides = pointers.segment_ids, strides.segment_ids
-            previous = _read(ids, id_strides, batch, position - 1, in_bounds & (position > 0))
-            changes = _read(ids, id_strides, batch, position, in_bounds) != previous
-            begins = in_bounds & (changes | (position == 0))
             counts = documents + tl.cumsum(begins.to(tl.int32))
             tl.store(tables + DOCUMENT * pitch + position, counts - 1, in_bounds)
             tl.store(tables + STARTS * pitch + counts - 1, position, begins)
             documents = tl.max(counts)
-    tl.store(tables + REALS * pitch, 0)
-    tl.store(tables + GLOBALS * pitch, 0)
-    tl.store(tables + STARTS * pitch + documents, seqlen)
+    if stop == seqlen:
+        tl.store(tables + STARTS * pitch + documents, seqlen)
 
 
 def add_tables(planner: Planner, masks: dict[str, Tensor], counters: int) -> None:
@@ -143,6 +163,8 @@ def add_tables(planner: Planner, masks: dict[str, Tensor], counters: int) -> Non
         strides[name] = disguised(batch_stride), token_stride
     batch, seqlen = mask.shape
     planner.scratch("tables", batch * (COUNTERS.value * (seqlen + 1) + counters), torch.int32)
-    constants = TableTensors(**strides), seqlen, counters, SCAN
+    span = SCAN * -(-seqlen // (SCAN * MAX_SPANS))
+    constants = TableTensors(**strides), seqlen, counters, span, SCAN
     options = {"num_warps": 8, "enable_fp_fusion": True}
-    planner.launches.append(Launch(tables_kernel, batch, TableTensors, constants, options))
+    programs = batch * -(-seqlen // span)
+    planner.launches.append(Launch(tables_kernel, programs, TableTensors, constants, options))
