@@ -161,9 +161,9 @@ def test_only_needed_tiles_are_visited():
     packed = {"segment_ids": position // 128}
     with_global = scores_computed(1024, 128, global_attention_mask=position == 300, **packed)
     # One tile of rows over its document, and one step for that document's rows.
-    assert with_global - scores_computed(1024, 128, **packed) == 64 * 128 + 128 * 32
+    assert with_global - scores_computed(1024, 128, **packed) == 64 * 128 + 128 * 16
     far_apart = scores_computed(1024, 128, global_attention_mask=position % 1000 == 5, **packed)
-    assert far_apart - with_global == 64 * 128 + 128 * 32
+    assert far_apart - with_global == 64 * 128 + 128 * 16
 
 
 def test_programs_that_share_an_example_fill_in_the_same_tables(monkeypatch):
@@ -206,6 +206,15 @@ def test_a_reach_past_32_bits_does_not_wrap():
     with interpreted():
         interval[(1,)](numbers, Config(*[0] * len(Config._fields)))
     assert numbers[:2].tolist() == [0, 49_999]
+
+
+@pytest.mark.parametrize("length", [128, 129])
+def test_offsets_on_either_side_of_32_bits(length):
+    near = qkv(1, 1, length, 16, dtype=torch.half)
+    apart = near[1].new_empty(1, 1, length, 2**24)[..., :16].copy_(near[1])
+    with interpreted(), lfattn.use_backend("triton"):
+        found = lfattn.sliding_window(near[0], apart, near[2], 8)
+        assert torch.equal(found, lfattn.sliding_window(*near, 8))
 
 
 def test_the_interpreters_bounds_check_can_fail():

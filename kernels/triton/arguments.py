@@ -19,6 +19,7 @@ class Config(NamedTuple):
     padded_head_dim_v: int
     precision: str
     is_gfx9: bool
+    has_long_heads: bool  # offsets within a head need 64 bits
     is_causal: bool
     is_dilated: bool
     has_blocks: bool

@@ -103,8 +103,8 @@ def _from_global_rows(state, program, keys, rows, target, config: tl.constexpr):
 def _epilogue(program, state, rows, wanted, for_global_rows: tl.constexpr, config: tl.constexpr):
     acc_dk, acc_dv = state
     heads = gradient_heads(program, for_global_rows)
-    store_tile(heads.key, rows, wanted, acc_dk * program.problem.scale, config.head_dim)
-    store_tile(heads.value, rows, wanted, acc_dv, config.head_dim_v)
+    store_tile(heads.key, rows, wanted, acc_dk * program.problem.scale, config.head_dim, config)
+    store_tile(heads.value, rows, wanted, acc_dv, config.head_dim_v, config)
 
 
 @triton.jit

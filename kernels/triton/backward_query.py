@@ -105,7 +105,7 @@ def _step(acc, context, program, tile, config: tl.constexpr):
 @triton.jit
 def _epilogue(program, acc, rows, wanted, for_global_rows: tl.constexpr, config: tl.constexpr):
     head = gradient_heads(program, for_global_rows).query
-    store_tile(head, rows, wanted, acc * program.problem.scale, config.head_dim)
+    store_tile(head, rows, wanted, acc * program.problem.scale, config.head_dim, config)
 
 
 @triton.jit

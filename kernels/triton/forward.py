@@ -77,7 +77,7 @@ def _epilogue(program, state, rows, wanted, config: tl.constexpr):
     row_sum = tl.where(found, row_sum, 1.0)
     out = tl.where(found[:, None], acc * (program.problem.dropout_scale / row_sum)[:, None], 0.0)
     head = head_of(program.pointers.out, program.problem.strides.out, program.batch, program.head)
-    store_tile(head, rows, wanted, out, config.head_dim_v)
+    store_tile(head, rows, wanted, out, config.head_dim_v, config)
     lse = (row_max + tl.log2(row_sum)) * LN_2 if config.scale_in_exp else row_max + tl.log(row_sum)
     lse = tl.where(found, lse, -float("inf"))
     tl.store(program.pointers.lse + first_row(program) + rows.position, lse, wanted)

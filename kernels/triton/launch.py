@@ -59,12 +59,14 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     found = map(planner.strides.get, STRIDED)
     strides = Tensors(*[x and Strides._make(x) for x in found])
     features, sizes = _features(call, arch), Sizes._make(map(disguised, _sizes(call, splits)))
+    features["has_long_heads"] = any(x and (seqlen - 1) * x.token >= 2**31 for x in strides)
     dilation = tuple(map(disguised, pattern.dilation))
     scales = float(call.score_scale), float(call.softcap or 0), dropout.gain if dropout else 1.0
 
+    is_plain = features["scale_in_exp"] and dropout is None
     partial_rows, partials = 0, 0
     for kernel, heads_per_program in kernels.items():
-        tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v))
+        tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v), is_plain)
         if call.content is not None:
             tiles = with_content_bias(kernel, tiles, triton.__version__)
         config, options = _compiled_for(kernel, tiles, **features)

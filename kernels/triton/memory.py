@@ -67,14 +67,16 @@ def zero_tile(tokens: tl.constexpr, dim: tl.constexpr):
 
 
 @triton.jit
-def _addresses(head, position, padded_dim: tl.constexpr):
-    tokens = head.pointer + position.to(tl.int64) * head.token_stride
-    return tokens[:, None] + tl.arange(0, padded_dim)[None, :]
+def _addresses(head, position, padded_dim: tl.constexpr, config: tl.constexpr):
+    if config.has_long_heads:  # otherwise not, since it costs the forward 6% on an H100
+        position = position.to(tl.int64)
+    first_token = head.pointer + tl.arange(0, padded_dim)
+    return first_token[None, :] + (position * head.token_stride)[:, None]
 
 
 @triton.jit
-def _load(head, tokens, dim: tl.constexpr, padded_dim: tl.constexpr):
-    addresses = _addresses(head, tokens.position, padded_dim)
+def _load(head, tokens, dim: tl.constexpr, padded_dim: tl.constexpr, config: tl.constexpr):
+    addresses = _addresses(head, tokens.position, padded_dim, config)
     in_bounds = (tl.arange(0, padded_dim) < dim)[None, :]
     if tokens.valid is not None:
         tile = tl.load(addresses, tokens.valid[:, None] & in_bounds, 0.0)
@@ -88,19 +90,19 @@ def _load(head, tokens, dim: tl.constexpr, padded_dim: tl.constexpr):
 @triton.jit
 def load_qk(head, tokens, config: tl.constexpr):
     """(tokens, padded_head_dim) for `Rows` or a `ColumnTile`. 0 past `head_dim`, or if invalid."""
-    return _load(head, tokens, config.head_dim, config.padded_head_dim)
+    return _load(head, tokens, config.head_dim, config.padded_head_dim, config)
 
 
 @triton.jit
 def load_v(head, tokens, config: tl.constexpr):
     """The same for values, outputs and their gradients."""
-    return _load(head, tokens, config.head_dim_v, config.padded_head_dim_v)
+    return _load(head, tokens, config.head_dim_v, config.padded_head_dim_v, config)
 
 
 @triton.jit
-def store_tile(head, rows, wanted, tile, dim: tl.constexpr):
+def store_tile(head, rows, wanted, tile, dim: tl.constexpr, config: tl.constexpr):
     """Rows that are `wanted` but not valid get zeros."""
     padded_dim: tl.constexpr = tile.shape[1]
     tile = tl.where(rows.valid[:, None], tile, 0.0).to(head.pointer.dtype.element_ty)
     mask = wanted[:, None] & (tl.arange(0, padded_dim) < dim)[None, :]
-    tl.store(_addresses(head, rows.position, padded_dim), tile, mask)
+    tl.store(_addresses(head, rows.position, padded_dim, config), tile, mask)

@@ -1,6 +1,7 @@
 """Tile sizes, as a plain function of GPU, dtype and head size. Nothing is tuned at run time.
 
-They were chosen by registers, spills and shared memory (`make compile-matrix`), not by timing.
+The table for compute capability 9.0 was timed on an H100. The rest were chosen by registers, spills
+and shared memory (`make compile-matrix`).
 """
 
 from typing import Literal, NamedTuple
@@ -22,9 +23,9 @@ class Tiles(NamedTuple):
 # spills a few. Under 168, three programs fit on an H100's multiprocessor.
 _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
     90: {
-        "forward": Tiles(64, 64, 4, 3, 32, max_registers=168),
-        "backward_query": Tiles(64, 32, 4, 3, 32, max_registers=168),
-        "backward_key": Tiles(64, 32, 4, 3, 32),
+        "forward": Tiles(64, 64, 4, 3, 16, max_registers=168),
+        "backward_query": Tiles(64, 64, 4, 3, 16, max_registers=168),
+        "backward_key": Tiles(64, 32, 4, 3, 16, max_registers=168),
     },
     80: {
         "forward": Tiles(64, 64, 4, 3, 32),
@@ -36,6 +37,11 @@ _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
         "backward_query": Tiles(64, 32, 4, 2, 16),
         "backward_key": Tiles(64, 32, 4, 2, 16),
     },
+}
+# Dropout, a bias or a softcap takes more registers than those leave.
+_ROOMIER: dict[tuple[int | str, Kernel], Tiles] = {
+    (90, "backward_query"): Tiles(64, 32, 4, 3, 32, max_registers=168),
+    (90, "backward_key"): Tiles(64, 32, 4, 3, 32),
 }
 
 
@@ -51,8 +57,11 @@ def with_content_bias(kernel: Kernel, tiles: Tiles, triton_version: str) -> Tile
     return tiles._replace(num_warps=8)
 
 
-def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int) -> Tiles:
-    """`arch` is a compute capability such as 90, or the name of an AMD GPU.
+def tiles_for(
+    kernel: Kernel, arch: int | str, element_size: int, head_dim: int, is_plain: bool = True
+) -> Tiles:
+    """`arch` is a compute capability such as 90, or the name of an AMD GPU. `is_plain` says that
+    the scores are only scaled, and none is dropped.
 
     64 rows waste 12% of the work at window 512, where 128 would waste 25%.
     """
@@ -65,7 +74,8 @@ def tiles_for(kernel: Kernel, arch: int | str, element_size: int, head_dim: int)
             return Tiles(64, 32 if forward else 16, 4, 2, 16)
         return Tiles(32 if row_bytes <= 512 else 16, 16, 4, 1, 16)
     if row_bytes <= 128:
-        return _MOST_USED.get(arch, _MOST_USED[None])[kernel]
+        tiles = _MOST_USED.get(arch, _MOST_USED[None])[kernel]
+        return tiles if is_plain else _ROOMIER.get((arch, kernel), tiles)
     if row_bytes <= 256:
         return Tiles(64, 64 if forward and roomy else 32, 4, 2, 16)
     return Tiles(64 if forward else 32, 32 if roomy else 16, 4, 2 if roomy else 1, 16)
