@@ -21,22 +21,22 @@ def head(task, model_type="bert", **changes):
 
 
 @pytest.mark.parametrize(
-    "task, labels, period, overlap, balance",
+    "task, labels, period, window, overlap, balance",
     [
-        ("TokenClassification", 2, 128, 16, False),
-        ("QuestionAnswering", 2, 384, 48, True),
-        ("SequenceClassification", 1, 256, 0, True),
-        ("SequenceClassification", 2, 256, 0, False),
-        ("MaskedLM", 2, 512, 0, False),
+        ("TokenClassification", 2, 128, 128, 16, False),
+        ("QuestionAnswering", 2, 384, 256, 48, True),
+        ("SequenceClassification", 1, 256, 170, 0, True),
+        ("SequenceClassification", 2, 256, 170, 0, False),
+        ("MaskedLM", 2, 512, 512, 0, False),
     ],
 )
 @torch.no_grad()
-def test_each_head(task, labels, period, overlap, balance):
+def test_each_head(task, labels, period, window, overlap, balance):
     stock = head(task, num_labels=labels)
     model = lfattn.patch(copy.deepcopy(stock))
     found = lfattn.describe(model)
     assert (found.period, found.overlap, found.balance) == (period, overlap, balance)
-    assert (found.full_length, found.max_length) == (512, None)
+    assert (found.full_length, found.max_length, sum(found.layers[0].window)) == (512, None, window)
     assert found.options == {"max_length": "any", "trained_length": None}
 
     # A text that fits, alone and beside a long one, also in a graph for any length.

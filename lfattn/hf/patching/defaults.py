@@ -119,7 +119,9 @@ def _completed(
         found["overlap"] = period // 8 * reading.has_overlap
     found["balance"] = is_bare_text and reading.balance and _can_balance(target)
     if "window" not in given:
-        found["window"] = _window(target, found["trained_length"], is_named)
+        # A pretrained encoder has seen every distance, and does best with the widest window.
+        is_tuned = trained or reading.period or around.limit
+        found["window"] = _window(target, found["trained_length"] if is_tuned else None, is_named)
         if _has_full_layers_too(target) and not is_paper:
             found["window"] = (trained or stock) // 2 * 2
     keeps_short = not is_named and found["window"] is not None
