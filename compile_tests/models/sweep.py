@@ -305,6 +305,7 @@ def check_short_documents(stock, bare):
     )
     padding = torch.full((1, 30), getattr(Target(stock).config, "pad_token_id", None) or 0)
     mixes = stock.config.model_type in MIXES_NEIGHBOURS
+    pools_last = Target(stock).family.reads_padding
     stock, bare = Target(stock).encoder, Target(bare).encoder
     short, long = tokens(60, 1)["input_ids"], tokens(90, 1)["input_ids"]
     long[0, -1] = long[0, 0]  # or it might pass for a separator
@@ -314,10 +315,14 @@ def check_short_documents(stock, bare):
             mask = torch.stack(
                 [torch.cat([torch.full_like(x[0], x is short) for x in parts]), long[0] * 0 + 1]
             )
-            batch = bare(input_ids=ids, attention_mask=mask)[0]
-            found = batch[:1, mask[0] == 1]
             if parts[0] is short:
                 alone = stock(input_ids=ids[:1, :64], attention_mask=mask[:1, :64])[0][:, :60]
+            if parts[0] is short and pools_last:
+                with pytest.raises(ValueError, match="is padded further"):
+                    bare(input_ids=ids, attention_mask=mask)
+                continue
+            batch = bare(input_ids=ids, attention_mask=mask)[0]
+            found = batch[:1, mask[0] == 1]
             if parts[0] is short or not mixes:
                 assert distance([found], [alone]) < 1e-4
         # The long one is placed and attended to as if the short one weren't there.
