@@ -212,15 +212,15 @@ PARTS = {
         ["compile_tests/models/test_patch.py", "-k", "not fullgraph and not compiled"],
         (
             "edge off by one",
-            "lfattn/hf/runtime/attention.py",
+            "lfattn/hf/runtime/patched_layer.py",
             "has_globals else layer.pattern",
             "has_globals else layer.pattern._replace(right=layer.pattern.right + 1)",
         ),
         (
             "padding ignored",
-            "lfattn/hf/runtime/attention.py",
-            "        masks,\n",
-            "        masks._replace(attention_mask=None),\n",
+            "lfattn/hf/runtime/patched_layer.py",
+            "masks, bias=table",
+            "masks._replace(attention_mask=None), bias=table",
         ),
         (
             "last token not global",
@@ -230,9 +230,9 @@ PARTS = {
         ),
         (
             "documents joined",
-            "lfattn/hf/runtime/attention.py",
-            "        masks,\n",
-            "        masks._replace(segment_ids=None),\n",
+            "lfattn/hf/runtime/patched_layer.py",
+            "masks, bias=table",
+            "masks._replace(segment_ids=None), bias=table",
         ),
         (
             "positions off by one",

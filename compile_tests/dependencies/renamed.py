@@ -163,6 +163,14 @@ def onnx():
     assert_close(torch.onnx.export(Model().eval(), (x,), verbose=False)(x)[0], x)
 
 
+def backend():
+    from compile_tests.support.windowed import both
+
+    (ours, eager), ids = both("mistral"), tokens()["input_ids"]
+    assert_close(ours(ids)[0], eager(ids)[0], atol=1e-4, rtol=1e-4)
+    assert_close(*(x(ids, output_attentions=True).attentions for x in (ours, eager)))
+
+
 def outcome(feature):
     """ "right", or the dependency that the error names."""
     try:

@@ -11,7 +11,8 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import ROOT, run_python
 from lfattn.core.dependencies import LAST_TESTED
-from lfattn.hf.runtime import attention, call, scope
+from lfattn.hf.attention import interface
+from lfattn.hf.runtime import call, scope
 
 NAMES_IT = r"This is {} \d\S+, and the last that lfattn was tested with is \d"
 
@@ -60,7 +61,7 @@ def test_layers_that_are_compiled_alone_dropped_or_gone_raise_nothing(monkeypatc
 def test_a_keyword_that_is_lost_or_renamed(monkeypatch, model_type, options, old, new):
     def renaming(*args, **keywords):
         value = keywords.pop(old)
-        return attention.attend(*args, **keywords, **({new: value} if new else {}))
+        return interface.attend(*args, **keywords, **({new: value} if new else {}))
 
     model = lfattn.patch(tiny(model_type), window=4, **options)
     route(monkeypatch, renaming)

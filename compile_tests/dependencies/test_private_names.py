@@ -38,6 +38,11 @@ NAMES = {
     "_adjust_missing_and_unexpected_keys": {"loading_projections": "transformers"},
     "_upload_modified_files": {"pushing": "transformers"},
     "_experts_implementation": {},  # the saved guard, which then no longer survives a stock save
+    "_supports_sdpa": {"backend": "right"},
+    "_supports_flash_attn": {"backend": "right"},
+    "_supports_flex_attn": {"backend": "right"},
+    "_can_set_attn_implementation": {"backend": "right"},
+    "_active_collector": {"backend": "right"},
 }
 # The private modules in which some of them lie.
 MODULES = {

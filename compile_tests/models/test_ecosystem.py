@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import backends_used
 from examples.long_document import default_text
-from lfattn.hf.runtime import attention, fast_paths
+from lfattn.hf.runtime import fast_paths, patched_layer
 from lfattn.tools.cli import main
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
@@ -56,13 +56,13 @@ def trainer(model, tokenizer, folder):
 
 @pytest.fixture
 def global_counts(monkeypatch):
-    counts, right = set(), attention.compute
+    counts, right = set(), patched_layer.compute
 
     def watch(call):
         counts.update(call.masks.global_attention_mask.sum(1).tolist())
         return right(call)
 
-    for module in (attention, fast_paths):
+    for module in (patched_layer, fast_paths):
         monkeypatch.setattr(module, "compute", watch)
     return counts
 

@@ -109,11 +109,12 @@ _SPECIAL = TWO_WAY | {
 }
 
 
-def _shrunk(default):
+def shrunk(default, special):
+    """Small settings for a config. `special` has more for the types within it."""
     settings, known = {}, default.to_dict()
     for name, value in known.items():
         if isinstance(inner := vars(default).get(name), PreTrainedConfig):
-            settings[name] = type(inner)(**_shrunk(inner) | _SPECIAL.get(inner.model_type, {}))
+            settings[name] = type(inner)(**shrunk(inner, special) | special(inner))
         elif name in _SMALL and type(value) in (int, float):
             settings[name] = _SMALL[name]
         elif name in ("image_size", "patch_size") and type(value) in (list, tuple):
@@ -131,13 +132,17 @@ def _shrunk(default):
     return settings
 
 
+def _special(config):
+    return _SPECIAL.get(config.model_type, {})
+
+
 def tiny_config(model_type, **changes):
     if model_type == "encoder-decoder":
         return transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
             tiny_config("bert"), tiny_config("bert")
         )
     kind = CONFIG_MAPPING[model_type]
-    return kind(**_shrunk(kind()) | _SPECIAL.get(model_type, {}) | changes)
+    return kind(**shrunk(kind(), _special) | _SPECIAL.get(model_type, {}) | changes)
 
 
 def class_of(model_type):
@@ -172,7 +177,12 @@ def builder(model_type):
 def tiny(model_type, auto=None, implementation=None, **changes):
     build = builder(model_type) if auto is None else auto.from_config
     torch.manual_seed(0)
-    model = build(tiny_config(model_type, **changes), attn_implementation=implementation).eval()
+    return loud(build(tiny_config(model_type, **changes), attn_implementation=implementation))
+
+
+def loud(model):
+    """With weights so large that attention is far from uniform."""
+    model.eval()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and (parameter.dim() > 1 or name.endswith(("sinks", "_bias"))):
             torch.nn.init.normal_(parameter, std=0.25)

@@ -29,6 +29,9 @@ class Masks(NamedTuple):
     global_attention_mask: Tensor | None = None
     segment_ids: Tensor | None = None
 
+    def to(self, device: torch.device) -> Masks:
+        return Masks(*[x if x is None or x.device == device else x.to(device) for x in self])
+
 
 class ContentBias(NamedTuple):
     """DeBERTa's bias: adds `by_query[i, c] + by_key[j, c]` to the score of query i and key j.

@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.recipes import lines_of, run, write
 from examples import question_answering
 from examples.question_answering import files as questions
-from lfattn.hf.runtime import attention
+from lfattn.hf.runtime import patched_layer
 
 
 @pytest.mark.parametrize("how", [["--window", 16], ["--stock", "--length", 200, "--overlap", 40]])
@@ -23,8 +23,8 @@ def test_question_answering_learns(files, tmp_path, how, monkeypatch):
         counts.update(call.masks.global_attention_mask.sum(1).tolist())
         return compute(call)
 
-    counts, compute = set(), attention.compute
-    monkeypatch.setattr(attention, "compute", watch)
+    counts, compute = set(), patched_layer.compute
+    monkeypatch.setattr(patched_layer, "compute", watch)
     rows = [
         {"question": "Which?", "context": f"{'and so ' * at}a  red café {'on ' * (300 - at)}"}
         for at in range(0, 300, 25)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lfattn.core.call import ContentBias
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import Weights, head_count, split_heads
+from lfattn.hf.runtime.patched_layer import Weights
+from lfattn.hf.runtime.projections import head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 
 if TYPE_CHECKING:

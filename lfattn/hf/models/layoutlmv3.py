@@ -8,8 +8,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lfattn.core.call import Masks
 from lfattn.hf.models.own_attention import self_attention
-from lfattn.hf.runtime.attention import Weights
 from lfattn.hf.runtime.call import current_call
+from lfattn.hf.runtime.patched_layer import Weights
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.offset_bias import PairBias
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.core.call import QKV
+from lfattn.hf.attention.interface import attend
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import Bias, Weights, attend, head_count, split_heads
+from lfattn.hf.runtime.patched_layer import Bias, Weights
+from lfattn.hf.runtime.projections import head_count, split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lfattn.core.first_use import shielded
 from lfattn.hf.models.own_attention import self_attention
-from lfattn.hf.runtime.attention import Weights
 from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.runtime.patched_layer import Weights
 from lfattn.hf.runtime.plain_modules import written_in
 from lfattn.hf.runtime.subclass import Inputs, Stock
 

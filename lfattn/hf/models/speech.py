@@ -10,8 +10,9 @@ from lfattn.core.call import ContentBias
 from lfattn.hf.models import deberta
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections
-from lfattn.hf.runtime.attention import Bias, Weights, split_heads
 from lfattn.hf.runtime.call import CALLS, EncoderCall
+from lfattn.hf.runtime.patched_layer import Bias, Weights
+from lfattn.hf.runtime.projections import split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.offset_bias import OffsetBias, by_query
 

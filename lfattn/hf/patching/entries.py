@@ -86,7 +86,7 @@ def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTr
     settings = vars(config)
     remove(settings)
     for name, x in list(settings.items()):
-        if any(kind in name for kind in GUARDED) and (is_guard(x) or x == IMPLEMENTATION):
+        if any(kind in name for kind in GUARDED) and is_guard(x):
             settings[name] = implementation  # where the config keeps what it was built with
         elif isinstance(x, PreTrainedConfig):
             detach(x, implementation)

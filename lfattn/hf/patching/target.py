@@ -11,10 +11,10 @@ from lfattn.hf.models.families import REFUSED
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.tables import Tables, check_wrappers, unwrapped
 from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.attention import head_count
 from lfattn.hf.runtime.config_view import viewed
 from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Run
 from lfattn.hf.runtime.input_checks import TWO_WAY
+from lfattn.hf.runtime.projections import head_count
 from lfattn.hf.runtime.settings import Settings
 from lfattn.hf.runtime.state import Layer, layers_of, state_of
 
@@ -22,6 +22,7 @@ _SOUND = {"input_features", "input_values"}
 _INPUTS = {"input_ids", "past_values", "pixel_values", "pixel_values_videos", *_SOUND}
 # The general route for text reads the first of these.
 _WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
+_FOR_DECODERS = 'For a decoder with a window, attn_implementation="lfattn" gives its outputs faster'
 
 
 class DecoderError(UnsupportedModelError):
@@ -196,7 +197,7 @@ class Target:
         elif causal and not (family.causal or self.is_two_way_decoder):
             reason = f"its attention is marked causal, as a decoder's is. {TWO_WAY}"
         if reason:
-            raise self.refusal(reason, DecoderError)
+            raise self.refusal(f"{reason}. {_FOR_DECODERS}", DecoderError)
         if not self.is_vouched_for and not (family.vouches and family.own_window):
             for name in _WINDOW_SETTINGS[bool(family.own_window) :]:
                 if getattr(config, name, None):

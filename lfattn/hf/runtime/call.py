@@ -83,7 +83,6 @@ def current_call() -> EncoderCall:
     if not isinstance(call, EncoderCall):
         raise ValueError(
             "lfattn's attention was reached from outside a patched model. Call the whole model, "
-            "or its base model, rather than its stack of layers. If it was loaded with "
-            "attn_implementation='lfattn', load it without, then call lfattn.patch(model)."
+            "or its base model, rather than its stack of layers."
         )
     return call

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lfattn.backends import selection
 from lfattn.core import torch_private
-from lfattn.core.call import QKV, Call
+from lfattn.core.call import Call
 from lfattn.hf.runtime.family import Family
 from lfattn.hf.runtime.input_checks import can_read, is_exporting, is_known
 from lfattn.kernels.tvm import toolchain
@@ -23,7 +23,7 @@ _TABLE_FUSED_FROM = 32
 
 
 def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
-    """For full attention. On a GPU, no timing has shown our kernel to be faster."""
+    """For a patched layer with full attention."""
     if hasattr(query, "device_mesh") or family.causal:
         return False
     if table is not None:
@@ -33,6 +33,11 @@ def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
             return False
         holds_every_offset = 2 * query.shape[2] - 1 <= table.shape[-1]  # which `sdpa` needs
         return holds_every_offset and query.shape[2] < _TABLE_FUSED_FROM
+    return sdpa_is_faster(query)
+
+
+def sdpa_is_faster(query: Tensor) -> bool:
+    """At full attention. On a GPU, no timing has shown our kernel to be faster."""
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
@@ -41,10 +46,9 @@ def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
     return not (query.is_cpu and _has_faster_kernel(query.dtype))
 
 
-def sdpa(
-    qkv: QKV, real: Tensor | None, table: Tensor | None, dropout: float, scale: float | None
-) -> Tensor:
-    query, key, _ = qkv
+def sdpa(call: Call, dropout: float) -> Tensor:
+    """For a call whose window covers the input. A causal one must have no padding."""
+    (query, key, _), real, table = call.qkv, call.masks.attention_mask, call.bias
     mask = None if real is None else real[:, None, None]
     if table is not None:
         length, middle = query.shape[2], table.shape[1] // 2
@@ -53,7 +57,7 @@ def sdpa(
         mask = bias if mask is None else bias.where(mask, -math.inf)
     grouped = query.shape[1] != key.shape[1]
     return torch.nn.functional.scaled_dot_product_attention(
-        *qkv, mask, dropout, scale=scale, enable_gqa=grouped
+        *call.qkv, mask, dropout, call.pattern.causal, scale=call.scale, enable_gqa=grouped
     )
 
 

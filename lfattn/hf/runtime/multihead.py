@@ -9,9 +9,9 @@ from lfattn.core.checks import refuse_nested
 from lfattn.core.dropout import Dropout, draw_seed
 from lfattn.core.pattern import Pattern
 from lfattn.hf.runtime import global_tokens, score_terms
-from lfattn.hf.runtime.attention import split_heads
 from lfattn.hf.runtime.documents import Documents
 from lfattn.hf.runtime.input_checks import can_read, on_gpu
+from lfattn.hf.runtime.projections import split_heads
 from lfattn.hf.runtime.state import layers_of
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.functional import compute

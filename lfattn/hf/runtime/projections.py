@@ -5,7 +5,6 @@ import sys
 from torch import Tensor, nn
 
 from lfattn.core.call import QKV
-from lfattn.hf.runtime.attention import head_count, split_heads
 from lfattn.hf.runtime.plain_modules import is_plain
 from lfattn.hf.runtime.subclass import Inputs, Stock
 from lfattn.ops.global_rows import Linears
@@ -19,6 +18,18 @@ _NAMES = (
     ("q", "k", "v"),
     ("Wqkv",),
 )
+
+
+def head_count(module: nn.Module) -> int:
+    for holder in (module, getattr(module, "config", None)):
+        for name in ("num_attention_heads", "num_heads", "n_heads", "num_attn_heads"):
+            if hasattr(holder, name):
+                return int(getattr(holder, name))
+    raise AttributeError(f"{type(module).__name__} doesn't say how many heads it has")
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.view(*x.shape[:-1], heads, x.shape[-1] // heads).transpose(1, 2)
 
 
 def names_in(module: nn.Module) -> tuple[str, ...]:

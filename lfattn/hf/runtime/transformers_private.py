@@ -1,6 +1,7 @@
 """All of transformers' private names that lfattn uses."""
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import output_capturing
 
 from lfattn.core.dependencies import relying_on
 
@@ -25,3 +26,23 @@ def stock_implementation(config: object) -> str:
 def set_implementation(config: PreTrainedConfig, name: str | None) -> None:
     """For this config, and not for those within it."""
     _choice.fset(config, {"": name})
+
+
+def fused_attention_of(model: type[PreTrainedModel]) -> set[str]:
+    """The kinds of attention that a class says it can use through the interface.
+
+    Nothing public tells. If these names go, every model takes eager's way, which is always right.
+    """
+    declared = {
+        "sdpa": getattr(model, "_supports_sdpa", False),
+        "flash": getattr(model, "_supports_flash_attn", False),
+        "flex": getattr(model, "_supports_flex_attn", False),
+    }
+    uses_interface = getattr(model, "_can_set_attn_implementation", bool)()
+    return {name for name, is_supported in declared.items() if is_supported and uses_interface}
+
+
+def collects_attentions() -> bool:
+    """Whether the running model was asked for its attention weights."""
+    collector = getattr(output_capturing, "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())

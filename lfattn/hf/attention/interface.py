@@ -1,0 +1,65 @@
+"""The two functions that transformers calls, for the exact backend and for patched models."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lfattn.core.call import QKV
+from lfattn.core.dropout import Dropout, draw_seed
+from lfattn.hf.attention import stock, window_layer, window_mask
+from lfattn.hf.attention.window_layer import WindowLayer
+from lfattn.hf.attention.window_mask import WindowMask
+from lfattn.hf.runtime import fast_paths, patched_layer
+from lfattn.hf.runtime.config_view import IMPLEMENTATION
+from lfattn.hf.runtime.patched_layer import PatchedLayer, Weights
+from lfattn.hf.runtime.subclass import Inputs, is_extended
+
+
+def make_mask(**request: Any) -> WindowMask | Tensor | None:
+    """A `WindowMask` for the layers of a model with a window, and else stock's mask."""
+    if is_extended(request.get("config")):
+        return patched_layer.mask(**request)
+    if isinstance(given := request.get("attention_mask"), WindowMask):
+        return given  # `generate` makes the masks ahead for a static cache
+    mask = window_mask.of(request)
+    return stock.mask(request) if mask is None else mask
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[Tensor, Weights]:
+    """(B, H, N, D) in, (B, N, H, D) out."""
+    qkv, mask = QKV(query, key, value), attention_mask
+    if patched_layer.is_patched(module):
+        return _attend(PatchedLayer(module, qkv, mask, options), options)
+    if not isinstance(mask, WindowMask):
+        return stock.attend(module, qkv, mask, options)
+    if mask.is_short or window_layer.objection(qkv, mask, options):
+        return stock.attend(module, qkv, mask.for_stock(), options)
+    layer = WindowLayer(module, qkv, mask, options)
+    return layer.own_rows(_attend(layer, options)[0]), None
+
+
+def _attend(layer: PatchedLayer | WindowLayer, options: Inputs) -> tuple[Tensor, Weights]:
+    call = layer.op_call._replace(scale=options.get("scaling"), softcap=options.get("softcap"))
+    share, sinks = options.get("dropout", 0.0), options.get("s_aux")
+    if call.softcap is None and sinks is None and layer.prefers_sdpa():
+        return fast_paths.sdpa(call, share).transpose(1, 2), None
+    if share > 0:
+        call = call._replace(dropout=Dropout(share, draw_seed(call.qkv.query.device)))
+    out, lse, weights = layer.compute(call)
+    if sinks is not None and lse is not None:  # each is one more score of its head, with no value
+        kept = torch.sigmoid(lse - sinks[:, None])[..., None].to(out.dtype)
+        out, weights = out * kept, weights * kept if isinstance(weights, Tensor) else weights
+    return out.transpose(1, 2), weights
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
