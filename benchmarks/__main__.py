@@ -13,6 +13,7 @@ import torch
 
 from benchmarks import (
     book,
+    decoders,
     distributed,
     exported,
     features,
@@ -26,6 +27,8 @@ from benchmarks import (
     scaling,
     shapes,
     short,
+    unserved,
+    windowed,
 )
 from benchmarks.race import progress
 from benchmarks.workload import Workload
@@ -36,6 +39,9 @@ SUITES: dict[str, Any] = {
     "shapes": shapes,
     "scaling": scaling,
     "limits": limits,
+    "decoders": decoders,
+    "windowed": windowed,
+    "unserved": unserved,
     "models": models,
     "book": book,
     "short": short,
@@ -47,7 +53,7 @@ SUITES: dict[str, Any] = {
 }
 # Whether glibc gives a peer's temporaries back, to be faulted in again, differs from run to run,
 # and can triple its time. In these suites it keeps them.
-_KEEP_MEMORY = ("headline", "shapes", "scaling")
+_KEEP_MEMORY = ("headline", "shapes", "scaling", "decoders", "unserved")
 _GLIBC_KEEPS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 

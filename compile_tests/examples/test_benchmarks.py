@@ -11,6 +11,7 @@ from scipy.io import wavfile
 from benchmarks import (
     book,
     contenders,
+    decoders,
     exported,
     features,
     headline,
@@ -21,6 +22,8 @@ from benchmarks import (
     scaling,
     shapes,
     speech,
+    unserved,
+    windowed,
 )
 from benchmarks.workload import Workload
 from compile_tests.support.models import tiny
@@ -113,3 +116,14 @@ def test_whole_models():
     assert "4096" in book.report(book.measure(TINY, 1))
     assert "half padding, training" in padding.report(padding.measure(TINY, 1))
     assert "MiB" in exported.report(exported.measure(TINY, 1, **few))
+
+
+@pytest.mark.sweep
+def test_the_exact_backend(monkeypatch):
+    small = {"num_hidden_layers": 2, "intermediate_size": 8}
+    assert "decoding" in unserved.report(unserved.measure(TINY, 1, **small))
+    assert "head size 256, bfloat16" in decoders.report(decoders.measure(TINY, 1))
+    monkeypatch.setattr(windowed, "PEERS", ("sdpa", "eager"))
+    result = windowed.measure_one("gpt-oss, a quarter as wide", TINY, 1, [600], **small)
+    assert [list(case["seconds"]) for case in result["cases"]] == [["lfattn", "eager"]] * 2
+    assert "training" in windowed.report([result])

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gpu, gpu_models, record
+from benchmarks import gpu, gpu_models, record, windowed
 from benchmarks.workload import Workload
 from compile_tests.gpu import steps
 from compile_tests.gpu.child import news_of
 from compile_tests.gpu.ledger import NOT_RUN, UNFINISHED, Awaited, Ledger
 from compile_tests.support.tools import ROOT
+from lfattn.hf.attention.window_mask import LONG
 
 TESTS = {
     "sanitizer": ["compile_tests/gpu/test_sanitizer.py"],
@@ -24,7 +25,7 @@ TESTS = {
         "compile_tests/stress/test_edges.py",
     ],
 }
-PARTS = ("tests", "sanitizer", "op", "models")
+PARTS = ("tests", "sanitizer", "op", "models", "backend")
 # Of the time that is left when each starts, if timings are still to come.
 TESTS_SHARE, WARM_UP_SHARE = 0.7, 0.4
 
@@ -38,7 +39,14 @@ def benchmarks(parts, rehearse):
     workloads = gpu.workloads(base.but(batch=1 if rehearse else 4), lengths)
     op = [steps.OpBenchmark(workload, rounds) for workload in workloads]
     models = [steps.ModelBenchmark(name, base, rounds, layers) for name in gpu_models.MODELS]
-    return [x for x in (*op[:2], *models, *([] if rehearse else op[2:])) if x.part in parts]
+    prompt = base.but(length=LONG if rehearse else 8192)
+    settings = (
+        {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 16} if rehearse else {}
+    )
+    names = list(windowed.MODELS)[: 1 if rehearse else 4]
+    backend = [steps.BackendBenchmark(name, prompt, rounds, settings) for name in names]
+    in_order = (*op[:2], *backend, *models, *([] if rehearse else op[2:]))
+    return [x for x in in_order if x.part in parts]
 
 
 def parse(arguments):

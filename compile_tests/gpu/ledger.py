@@ -3,11 +3,11 @@
 import collections
 from typing import Any, NamedTuple
 
-from benchmarks import gpu, gpu_models, record
+from benchmarks import gpu, gpu_models, record, windowed
 from lfattn.core.table import format_table
 
 OK, FAILED, NOT_RUN, UNFINISHED = "ok", "FAILED", "not run", "UNFINISHED"
-REPORTS = {"op": gpu.report, "models": gpu_models.report}
+REPORTS = {"op": gpu.report, "models": gpu_models.report, "backend": windowed.report}
 
 
 class Outcome(NamedTuple):

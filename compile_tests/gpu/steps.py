@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 import lfattn
-from benchmarks import gpu, gpu_models, race
+from benchmarks import gpu, gpu_models, race, windowed
 from benchmarks.contenders import FLEX
 from benchmarks.workload import Workload
 from compile_tests.gpu.ledger import FAILED, NOT_RUN, OK, UNFINISHED, Awaited, Outcome
@@ -98,6 +98,27 @@ class ModelBenchmark(NamedTuple):
 
     def measure(self):
         result = gpu_models.measure_one(self.model, self.workload, self.rounds, self.layers)
+        return Outcome(self.name, OK, "", (self.part, result))
+
+
+class BackendBenchmark(NamedTuple):
+    model: str
+    workload: Workload
+    rounds: int
+    settings: dict  # for its config
+    part = "backend"
+
+    @property
+    def name(self):
+        return f"backend benchmark[{self.model}]"
+
+    def warm_ups(self):
+        return [(BackendBenchmark.measure, self._replace(rounds=1))]
+
+    def measure(self):
+        w = self.workload
+        with lfattn.use_backend(gpu.LEAD.backend):
+            result = windowed.measure_one(self.model, w, self.rounds, [w.length], **self.settings)
         return Outcome(self.name, OK, "", (self.part, result))
 
 

@@ -1,4 +1,4 @@
-"""Does a patched model give on a GPU what it gives on the CPU?"""
+"""Does a model give on a GPU, patched or with the exact backend, what it gives on the CPU?"""
 
 import copy
 
@@ -9,6 +9,7 @@ import lfattn
 from compile_tests.support.backends import DEVICE, SUBJECTS
 from compile_tests.support.models import VOCABULARY, tiny
 from compile_tests.support.tools import backends_used
+from compile_tests.support.windowed import both
 
 FIRST, SEPARATOR, QUESTION = 3, 4, 9
 LONG = 700 if DEVICE == "cuda" else 90  # the tiny models were built for about 64 tokens
@@ -47,3 +48,25 @@ def test_a_bare_patch_gives_the_cpus_outputs(model_type):
         real = inputs["attention_mask"].bool()
         torch.testing.assert_close(found[real], expected[real], atol=1e-4, rtol=1e-4)
         assert kind == "short" or set(used) == {"triton"}
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text", "gpt_oss", "modernbert"])
+def test_the_exact_backend_gives_eagers_outputs_and_gradients(model_type):
+    ours, eager = both(model_type)
+    inputs = batch("uneven", eager.config)
+    real = inputs["attention_mask"].bool()
+
+    def outcome(model, device):
+        out = model.to(device)(**{name: x.to(device) for name, x in inputs.items()})[0].cpu()[real]
+        table = model.get_input_embeddings().weight
+        return out, torch.autograd.grad(out.sin().sum(), table)[0].cpu()
+
+    with (
+        SUBJECTS["triton"].stand_in(),
+        lfattn.use_backend("auto" if DEVICE == "cuda" else "triton"),
+        backends_used() as used,
+    ):
+        found = outcome(ours, DEVICE)
+    for x, expected in zip(found, outcome(eager, "cpu"), strict=True):
+        assert (x - expected).norm() < 1e-4 * expected.norm()
+    assert set(used) == {"triton"}

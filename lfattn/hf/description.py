@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lfattn.core.table import format_table
-from lfattn.hf import torch_encoder
+from lfattn.hf import backend_description, torch_encoder
+from lfattn.hf.backend_description import BackendDescription
 from lfattn.hf.patching import defaults, holders
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.multihead import SETTINGS
@@ -77,9 +78,14 @@ class Description:
         return "\n".join(lines)
 
 
-def describe(model: object) -> Description:
-    """The attention of each encoder layer, of whatever `patch` takes. Prints as a table."""
+def describe(model: object) -> Description | BackendDescription:
+    """The attention of each layer. Prints as a table.
+
+    Takes whatever `patch` takes, or a model with `attn_implementation="lfattn"`.
+    """
     model, _ = holders.module_in(model)
+    if (on_backend := backend_description.model_on_backend(model)) is not None:
+        return backend_description.describe(on_backend)
     stack = torch_encoder.layers_in(model)
     if torch_encoder.is_alone(model):
         return _describe_torch([layer.self_attn for layer in stack])

@@ -50,7 +50,7 @@ def attend(
 def _attend(layer: PatchedLayer | WindowLayer, options: Inputs) -> tuple[Tensor, Weights]:
     call = layer.op_call._replace(scale=options.get("scaling"), softcap=options.get("softcap"))
     share, sinks = options.get("dropout", 0.0), options.get("s_aux")
-    if call.softcap is None and sinks is None and layer.prefers_sdpa():
+    if stock.is_plain(options) and layer.prefers_sdpa():
         return fast_paths.sdpa(call, share).transpose(1, 2), None
     if share > 0:
         call = call._replace(dropout=Dropout(share, draw_seed(call.qkv.query.device)))

@@ -69,14 +69,18 @@ def attend(module: nn.Module, qkv: QKV, mask: Tensor | None, options: Inputs) ->
         raise _refusal(module, "it gives its sparse blocks only to a kernel of its own", "sdpa")
     mask = mask if mask is None or mask.device == qkv.query.device else mask.to(qkv.query.device)
     if support(getattr(module, "config", None)).sdpa:
-        is_plain = options.get("softcap") is None and options.get("s_aux") is None
-        if is_plain and not wants_weights(options):
+        if is_plain(options) and not wants_weights(options):
             return sdpa_attention_forward(module, *qkv, mask, **options)
         mask = _for_eager(module, qkv, mask, options.get("is_causal"))
     file, name = _eager_function(type(module))
     if not name:
         raise _refusal(module, f"this call needs eager attention, and it has no {_EAGER}", "eager")
     return getattr(sys.modules[file], name)(module, *qkv, mask, **options)
+
+
+def is_plain(options: Inputs) -> bool:
+    """SDPA has neither a cap nor sinks."""
+    return options.get("softcap") is None and options.get("s_aux") is None
 
 
 def wants_weights(options: Inputs) -> bool:

@@ -35,7 +35,7 @@ def candidates(target: Target) -> Iterator[Example]:
         length = min(_TOKENS, target.stock_length or _TOKENS)
         ids = 5 + _noise((2, length)) * (min(getattr(config, "vocab_size", 1000), 1000) - 5)
         yield Example({"input_ids": ids.long().to(device), "attention_mask": padding(length)})
-    for shape, length in (x for x in _shapes(names[0], config) if all(x[0])):
+    for shape, length in (x for x in shapes(names[0], config) if all(x[0])):
         inputs = {names[0]: (2 * _noise(shape) - 1).to(device, target.model.dtype)}
         inputs |= {name: padding(length) for name in _MASKS if length and name in names}
         yield Example(inputs, not length, not length and len(shape) != 4)
@@ -51,7 +51,7 @@ def _noise(shape: tuple[int, ...]) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _shapes(name: str, config: PreTrainedConfig) -> list[tuple[tuple[Any, ...], int]]:
+def shapes(name: str, config: PreTrainedConfig) -> list[tuple[tuple[Any, ...], int]]:
     """Each with its number of steps in time, or 0 if the config fixes it."""
 
     def get(*names: str) -> Any:

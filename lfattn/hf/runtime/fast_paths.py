@@ -37,13 +37,18 @@ def prefers_sdpa(query: Tensor, table: Tensor | None, family: Family) -> bool:
 
 
 def sdpa_is_faster(query: Tensor) -> bool:
-    """At full attention. On a GPU, no timing has shown our kernel to be faster."""
+    """At full attention."""
     # A dynamic length counts as long, so that one graph serves all.
     if is_known(query.shape[2] < _FUSED_FROM):
         return True
     if torch.onnx.is_in_onnx_export():  # where SDPA would hold N x N scores
         return False
-    return not (query.is_cpu and _has_faster_kernel(query.dtype))
+    return not has_faster_kernel(query)
+
+
+def has_faster_kernel(query: Tensor) -> bool:
+    """Than SDPA, at full attention on a long input. On a GPU, no timing has shown that."""
+    return query.is_cpu and bool(_has_faster_kernel(query.dtype))
 
 
 def sdpa(call: Call, dropout: float) -> Tensor:

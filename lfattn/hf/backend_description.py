@@ -1,0 +1,139 @@
+"""Which layers `attn_implementation="lfattn"` runs on the op. A short trial run shows it."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from lfattn.core.call import QKV
+from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.table import format_table
+from lfattn.hf.attention import interface, stock, window_layer, window_mask
+from lfattn.hf.patching import examples
+from lfattn.hf.runtime import fast_paths
+from lfattn.hf.runtime.config_view import IMPLEMENTATION
+from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.runtime.transformers_private import stock_implementation
+
+
+class BackendLayer(NamedTuple):
+    name: str  # of its attention module
+    window: tuple[int, int] | None  # keys to the left and right; None if lfattn sees none
+    on_op: bool  # for a long input
+    note: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BackendDescription:
+    model_type: str
+    layers: tuple[BackendLayer, ...]
+    patched: bool = False
+
+    def __repr__(self) -> str:
+        served = sum(layer.on_op for layer in self.layers)
+        lines = [f'{self.model_type}, with attn_implementation="lfattn"']
+        if not served:
+            lines.append("No layer runs on the op, so the model is no faster than before.")
+        else:
+            lines.append(
+                f"{served} of {len(self.layers)} layers run on the op, for inputs of "
+                f"{window_mask.LONG} tokens or more."
+            )
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for layer in self.layers:
+            parts = re.fullmatch(r"(.*?)\.(\d+)(\..*)?", layer.name)
+            window = "none" if layer.window is None else "-{} to +{}".format(*layer.window)
+            key = parts[1] if parts else layer.name, window, "yes" if layer.on_op else "no"
+            groups.setdefault((*key, layer.note), []).extend([int(parts[2])] if parts else [])
+        rows = [[f"{name} {_ranges(numbers)}", *rest] for (name, *rest), numbers in groups.items()]
+        table = [format_table([["", "window", "on the op", ""], *rows])] if rows else []
+        return "\n".join(lines + table)
+
+
+def _ranges(numbers: list[int]) -> str:
+    """As in "0-4, 6"."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), key=lambda x: x[1] - x[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ", ".join(f"{x[0]}-{x[-1]}" if x[1:] else str(x[0]) for x in spans)
+
+
+def model_on_backend(module: nn.Module) -> PreTrainedModel | None:
+    """The outermost transformers model, if any part of it uses the backend and none is patched."""
+    models = [x for x in module.modules() if isinstance(x, PreTrainedModel)]
+    is_used = any(stock_implementation(x.config) == IMPLEMENTATION for x in models)
+    return models[0] if is_used and not patched_encoders(module) else None
+
+
+def describe(model: PreTrainedModel) -> BackendDescription:
+    failure: Exception | None = None
+    for inputs in _trial_inputs(model):
+        try:
+            with _recording(model) as layers, torch.no_grad():
+                model(**inputs)
+            return BackendDescription(model.config.model_type, tuple(layers))
+        except Exception as error:  # another layout of the input may suit it
+            failure = error
+    raise ValueError(
+        f"lfattn.describe runs the model on a short input, and can't make up one that this "
+        f"{type(model).__name__} takes. Describe a part of it, such as its text model."
+    ) from failure
+
+
+def _trial_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
+    names = list(inspect.signature(model.forward).parameters)
+    ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
+    for_decoder = {"decoder_input_ids": ids} if "decoder_input_ids" in names else {}
+    if "input_ids" in names:
+        yield {"input_ids": ids} | for_decoder
+    for shape, _ in examples.shapes(names[0], model.config):
+        if all(shape):
+            yield {names[0]: ids.new_zeros(shape, dtype=model.dtype)} | for_decoder
+
+
+@contextlib.contextmanager
+def _recording(model: nn.Module) -> Iterator[list[BackendLayer]]:
+    """In evaluation mode, so that the run draws no random numbers and changes no statistics."""
+    names, layers = {module: name for name, module in model.named_modules()}, []
+
+    def attend(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
+    ) -> object:
+        if module in names:
+            given = mask[0] if mask else options.get("attention_mask")
+            layers.append(_layer(names[module], module, QKV(query, key, value), given, options))
+        return interface.attend(module, query, key, value, *mask, **options)
+
+    modes = {module: module.training for module in names}
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    try:
+        model.eval()
+        yield layers
+    finally:
+        AttentionInterface.register(IMPLEMENTATION, interface.attend)
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def _layer(name: str, module: nn.Module, qkv: QKV, mask: object, options: Inputs) -> BackendLayer:
+    if not isinstance(mask, window_mask.WindowMask):
+        return BackendLayer(name, None, False, "it has no window that lfattn can follow")
+    pattern = mask.pattern_of(module)
+    window = None if pattern.left == MAX_LENGTH else (pattern.left, pattern.right)
+    if reason := window_layer.objection(qkv, mask, options):
+        return BackendLayer(name, window, False, reason)
+    if window is not None:
+        return BackendLayer(
+            name, window, True, "" if mask.tokens.segment_ids is None else "in chunks"
+        )
+    has_sdpa = stock.support(module.config).sdpa and stock.is_plain(options)
+    if has_sdpa and not fast_paths.has_faster_kernel(qkv.query):
+        return BackendLayer(name, None, False, "full attention, which SDPA does faster here")
+    return BackendLayer(name, None, True, "full attention")
