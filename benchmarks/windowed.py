@@ -1,7 +1,6 @@
 """Models with a window, at their real width: attn_implementation="lfattn" beside stock's best."""
 
 import contextlib
-import copy
 import functools
 import os
 import resource
@@ -76,8 +75,8 @@ def measure_one(
     return {"model": name, "cases": cases}
 
 
-def build(base: Workload, **settings: Any) -> PreTrainedModel:
-    config = AutoConfig.for_model(**_VOCABULARY | copy.deepcopy(settings))
+def build(base: Workload, model_type: str, **settings: Any) -> PreTrainedModel:
+    config = AutoConfig.for_model(model_type, **_VOCABULARY | settings)
     torch.manual_seed(0)
     with torch.device(base.device):
         model: PreTrainedModel = AutoModel.from_config(config, dtype=base.torch_dtype)

@@ -66,7 +66,7 @@ def test_one_part_of_a_composite_model(tmp_path):
     with op_calls() as calls:
         assert_close(model(ids)[0], eager(ids)[0], **CLOSE)
     assert calls
-    assert lfattn.describe(model).layers[0].on_op
+    assert lfattn.describe(model).backend_layers[0].on_op
 
 
 def test_a_pipeline_and_a_sentence_model(tmp_path):
@@ -87,7 +87,7 @@ def test_patching_a_model_that_uses_it(model_type, tmp_path):
     inputs = {"pixel_values": torch.randn(2, 3, 24, 24)} if model_type == "vit" else tokens(60)
     if model_type in ("bart", "t5gemma"):
         inputs["decoder_input_ids"] = tokens(40)["input_ids"]
-    ours, stock = (tiny(model_type, implementation=name) for name in ("lfattn", None))
+    ours, stock = (tiny(model_type, implementation=name) for name in ("lfattn", "eager"))
     before = ours(**inputs)[0]
     expected = lfattn.patch(stock, window=4)(**inputs)[0]
     assert_close(lfattn.patch(ours, window=4)(**inputs)[0], expected, **CLOSE)
@@ -111,7 +111,7 @@ def test_patch_points_a_decoder_here():
 def test_describe_says_what_a_long_input_runs_on(model_type):
     model = both(model_type)[0].train()
     state = torch.get_rng_state()
-    layers = lfattn.describe(model).layers
+    layers = lfattn.describe(model).backend_layers
     assert model.training
     assert torch.equal(state, torch.get_rng_state())
 

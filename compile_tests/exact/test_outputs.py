@@ -157,7 +157,7 @@ def test_a_model_that_computes_with_its_mask_gets_stocks():
         masking_utils.create_sliding_window_causal_mask(
             x.config, torch.zeros(2, LONG, 1), None, None
         )
-        for x in both("gemma2")
+        for x in both("gpt_oss")
     )
     assert isinstance(found, window_mask.WindowMask)
     for use in (
@@ -184,7 +184,8 @@ def test_attention_weights_are_eagers(model_type, length):
 @pytest.mark.parametrize("model_type", [*KINDS, "llama", "bert"])
 def test_what_is_left_to_stock_has_its_bits_and_needs_no_kernel(model_type):
     ours, stock = both(model_type)
-    stock.set_attn_implementation(stock.get_correct_attn_implementation(None))
+    if model_type not in ("gemma2", "gpt_oss"):  # SDPA has no cap and no sinks
+        stock.set_attn_implementation("sdpa")
     inputs = tokens(LONG if model_type in ("llama", "bert") else 3 * WINDOW)
     with op_calls() as calls:
         assert torch.equal(ours(**inputs)[0], stock(**inputs)[0])

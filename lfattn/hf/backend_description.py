@@ -1,11 +1,10 @@
 """Which layers `attn_implementation="lfattn"` runs on the op. A short trial run shows it."""
 
 import contextlib
-import dataclasses
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,31 +30,23 @@ class BackendLayer(NamedTuple):
     note: str = ""
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class BackendDescription:
-    model_type: str
-    layers: tuple[BackendLayer, ...]
-    patched: bool = False
-
-    def __repr__(self) -> str:
-        served = sum(layer.on_op for layer in self.layers)
-        lines = [f'{self.model_type}, with attn_implementation="lfattn"']
-        if not served:
-            lines.append("No layer runs on the op, so the model is no faster than before.")
-        else:
-            lines.append(
-                f"{served} of {len(self.layers)} layers run on the op, for inputs of "
-                f"{window_mask.LONG} tokens or more."
-            )
-        groups: dict[tuple[str, ...], list[int]] = {}
-        for layer in self.layers:
-            parts = re.fullmatch(r"(.*?)\.(\d+)(\..*)?", layer.name)
-            window = "none" if layer.window is None else "-{} to +{}".format(*layer.window)
-            key = parts[1] if parts else layer.name, window, "yes" if layer.on_op else "no"
-            groups.setdefault((*key, layer.note), []).extend([int(parts[2])] if parts else [])
-        rows = [[f"{name} {_ranges(numbers)}", *rest] for (name, *rest), numbers in groups.items()]
-        table = [format_table([["", "window", "on the op", ""], *rows])] if rows else []
-        return "\n".join(lines + table)
+def as_text(layers: Sequence[BackendLayer]) -> str:
+    served = sum(layer.on_op for layer in layers)
+    summary = (
+        f"{served} of {len(layers)} layers run on the op, for inputs of {window_mask.LONG} tokens "
+        "or more."
+    )
+    if not served:
+        summary = "No layer runs on the op, so the model is no faster than before."
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for layer in layers:
+        parts = re.fullmatch(r"(.*?)\.(\d+)(\..*)?", layer.name)
+        window = "" if layer.window is None else "-{} to +{}".format(*layer.window)
+        key = parts[1] if parts else layer.name, window, "yes" if layer.on_op else "no", layer.note
+        groups.setdefault(key, []).extend([int(parts[2])] if parts else [])
+    rows = [[f"{name} {_ranges(numbers)}", *rest] for (name, *rest), numbers in groups.items()]
+    header = ["", "window", "on the op", ""]
+    return f"{summary}\n{format_table([header, *rows])}" if rows else summary
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -72,13 +63,13 @@ def model_on_backend(module: nn.Module) -> PreTrainedModel | None:
     return models[0] if is_used and not patched_encoders(module) else None
 
 
-def describe(model: PreTrainedModel) -> BackendDescription:
+def layers_of(model: PreTrainedModel) -> tuple[BackendLayer, ...]:
     failure: Exception | None = None
     for inputs in _trial_inputs(model):
         try:
             with _recording(model) as layers, torch.no_grad():
                 model(**inputs)
-            return BackendDescription(model.config.model_type, tuple(layers))
+            return tuple(layers)
         except Exception as error:  # another layout of the input may suit it
             failure = error
     raise ValueError(

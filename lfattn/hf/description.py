@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from lfattn.core.table import format_table
 from lfattn.hf import backend_description, torch_encoder
-from lfattn.hf.backend_description import BackendDescription
+from lfattn.hf.backend_description import BackendLayer
 from lfattn.hf.patching import defaults, holders
 from lfattn.hf.patching.search import targets
 from lfattn.hf.runtime.multihead import SETTINGS
@@ -42,8 +43,12 @@ class Description:
     balance: bool = False
     reads_text: bool = True  # if not, it takes the sizes of input that the stock model takes
     period: int | None = None  # a longer document's positions repeat below this
+    backend_layers: tuple[BackendLayer, ...] | None = None  # with attn_implementation="lfattn"
 
     def __repr__(self) -> str:
+        if self.backend_layers is not None:
+            title = f'{self.model_type}, with attn_implementation="lfattn"'
+            return f"{title}\n{backend_description.as_text(self.backend_layers)}"
         state = "patched" if self.patched else "not patched"
         rows = [["layers", "window", "dilation", "block", "global tokens", "global projections"]]
         for layer, run in itertools.groupby(enumerate(self.layers), key=lambda item: item[1]):
@@ -78,14 +83,14 @@ class Description:
         return "\n".join(lines)
 
 
-def describe(model: object) -> Description | BackendDescription:
+def describe(model: object) -> Description:
     """The attention of each layer. Prints as a table.
 
     Takes whatever `patch` takes, or a model with `attn_implementation="lfattn"`.
     """
     model, _ = holders.module_in(model)
     if (on_backend := backend_description.model_on_backend(model)) is not None:
-        return backend_description.describe(on_backend)
+        return _describe_backend(on_backend)
     stack = torch_encoder.layers_in(model)
     if torch_encoder.is_alone(model):
         return _describe_torch([layer.self_attn for layer in stack])
@@ -117,6 +122,13 @@ def describe(model: object) -> Description | BackendDescription:
         balance=settings.balance,
         reads_text=target.family.text,
     )
+
+
+def _describe_backend(model: PreTrainedModel) -> Description:
+    found, config = backend_description.layers_of(model), model.config
+    layers = tuple(LayerDescription(layer.window) for layer in found)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return Description(config.model_type, False, limit, layers, backend_layers=found)
 
 
 def _describe_layer(

@@ -157,7 +157,7 @@ class _Index(_Symbol):
     def __abs__(self) -> _Distance:
         return _Distance(self)
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: Any) -> _Rule:  # type: ignore[override]
         if not (self.is_table and self.query == other.key):
             self.refuse()
         return _Rule(-self.reach, self.reach, [self.of_one_token()], uses_tables=True)

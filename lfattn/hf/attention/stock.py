@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,9 @@ def mask(request: Inputs) -> Tensor | None:
     return made
 
 
-def attend(module: nn.Module, qkv: QKV, mask: Tensor | None, options: Inputs) -> Any:
+def attend(
+    module: nn.Module, qkv: QKV, mask: Tensor | None, options: Inputs
+) -> tuple[Tensor, Tensor | None]:
     if options.get("block_indices") is not None:
         raise _refusal(module, "it gives its sparse blocks only to a kernel of its own", "sdpa")
     mask = mask if mask is None or mask.device == qkv.query.device else mask.to(qkv.query.device)
@@ -75,7 +77,8 @@ def attend(module: nn.Module, qkv: QKV, mask: Tensor | None, options: Inputs) ->
     file, name = _eager_function(type(module))
     if not name:
         raise _refusal(module, f"this call needs eager attention, and it has no {_EAGER}", "eager")
-    return getattr(sys.modules[file], name)(module, *qkv, mask, **options)
+    out, weights = getattr(sys.modules[file], name)(module, *qkv, mask, **options)
+    return out, weights
 
 
 def is_plain(options: Inputs) -> bool:
@@ -103,12 +106,12 @@ def _for_eager(
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _eager_function(kind: type[nn.Module]) -> tuple[str, str]:
+def _eager_function(kind: type) -> tuple[str, str]:
     return _named_in_forward(kind)
 
 
 @functools.cache
-def _named_in_forward(kind: type[nn.Module]) -> tuple[str, str]:
+def _named_in_forward(kind: type) -> tuple[str, str]:
     """The interface isn't told which function it replaces, and some files have several."""
     for base in kind.__mro__:
         forward = inspect.unwrap(vars(base).get("forward", nn.Module.forward))

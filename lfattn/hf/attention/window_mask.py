@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +39,7 @@ class WindowMask:
         return self.request["batch_size"], 1, self.request["q_length"], self.request["kv_length"]
 
     def pattern_of(self, module: nn.Module) -> Pattern:
-        layer: Any = 0 if len(self.patterns) == 1 else module.layer_idx
-        return self.patterns[layer]
+        return self.patterns[0 if len(self.patterns) == 1 else cast(int, module.layer_idx)]
 
     def for_stock(self) -> Tensor | None:
         """None where stock's attention needs no mask."""
@@ -52,8 +51,7 @@ class WindowMask:
             "q_length": self.request["q_length"] - first_row,
         }
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        found: Any = stock.mask(self.request | rows | no_skips)
-        return found  # type: ignore[no-any-return]
+        return cast(Tensor, stock.mask(self.request | rows | no_skips))
 
     def to(self, where: Any = None, *args: Any, **kwargs: Any) -> "WindowMask | Tensor":
         """Layers may lie on several devices. Attention fetches what it needs from the first."""

@@ -1,5 +1,6 @@
 """All of transformers' private names that lfattn uses."""
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import output_capturing
 
@@ -45,4 +46,9 @@ def fused_attention_of(model: type[PreTrainedModel]) -> set[str]:
 def collects_attentions() -> bool:
     """Whether the running model was asked for its attention weights."""
     collector = getattr(output_capturing, "_active_collector", None)
-    return collector is not None and "attentions" in (collector.get() or ())
+    if collector is None:
+        return False
+    # Compiled code can't read a context variable, so there it is kept in an attribute.
+    is_compiling = torch.compiler.is_compiling()
+    outputs = getattr(collector, "global_var", None) if is_compiling else collector.get()
+    return "attentions" in (outputs or ())
