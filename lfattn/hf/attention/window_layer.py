@@ -29,7 +29,7 @@ class WindowLayer:
     """One run of an attention module. `options` are its keywords for the interface."""
 
     def __init__(self, module: nn.Module, qkv: QKV, mask: WindowMask, options: Inputs) -> None:
-        self.module, self.qkv, self.mask, self.options = module, qkv, mask, options
+        self.module, self.mask, self.options = module, mask, options
         # The op wants a query for each key, and a static cache's empty slots left out.
         query = nn.functional.pad(qkv.query, (0, 0, mask.past, 0)) if mask.past else qkv.query
         length, pattern, tokens = query.shape[2], mask.pattern_of(module), mask.tokens
@@ -65,6 +65,6 @@ class WindowLayer:
         out = out[:, self.mask.past :]
         if self.mask.last_row is None:
             return out.contiguous()
-        last_query = self.qkv._replace(query=self.qkv.query[:, :, -1:])
+        last_query = self.op_call.qkv._replace(query=self.op_call.qkv.query[:, :, -1:])
         last, _ = stock.attend(self.module, last_query, self.mask.last_row, self.options)
         return torch.cat([out[:, :-1], last.to(out.dtype)], 1)

@@ -29,7 +29,7 @@ class WindowMask:
     request: Inputs  # the mask function's arguments, from which stock's mask can be made
     is_short: bool = False  # so that stock's way is faster
     short_mask: Tensor | None = None  # stock's for a short input, made once for all layers
-    # Stock's for the last query, if that may be padding. The op skips it, but `generate` reads it.
+    # An additive mask for the last query, if that may be padding, which the op skips.
     last_row: Tensor | None = None
 
     ndim = 4
@@ -122,7 +122,8 @@ def of(request: Inputs) -> WindowMask | None:
         real = real[:, start : start + past + length].bool().expand(batch, -1)
         is_padded, pads_last = _padding(real)
         mask.tokens = mask.tokens._replace(attention_mask=real if is_padded else None)
-        mask.last_row = mask.dense(length - 1) if pads_last and reading.pattern.causal else None
+        if pads_last and reading.pattern.causal:
+            mask.last_row = _last_row(reading, real, request["dtype"])
     return mask
 
 
@@ -138,3 +139,12 @@ def _padding(real: Tensor) -> list[bool]:
     if not can_read(real):
         return [True, True]
     return (~torch.stack([real.all(), real[:, -1].all()])).tolist()
+
+
+def _last_row(reading: mask_rules.Reading, real: Tensor, dtype: torch.dtype) -> Tensor:
+    """`generate` goes on from the last token, even if that is padding."""
+    behind = torch.arange(real.shape[1], device=real.device).flip(0)
+    seen = real & (behind <= reading.pattern.left)
+    if reading.segment_ids is not None:
+        seen = seen & (reading.segment_ids == reading.segment_ids[:, -1:])
+    return torch.where(seen, real.new_zeros((), dtype=dtype), torch.finfo(dtype).min)[:, None, None]
