@@ -33,6 +33,7 @@ _MODEL = dataclasses.replace(_PLAIN, ragged=True, global_share=0.01)
 FEATURES = {
     "band": _PLAIN,
     "model": _MODEL,
+    "decoder": dataclasses.replace(_PLAIN, window=(1023, 0), causal=True, group=2, ragged=True),
     "training": dataclasses.replace(_MODEL, global_qkv=True, dropout_p=0.1),
     "deberta": dataclasses.replace(_MODEL, bias_reach=1024, content_columns=512, dropout_p=0.1),
     "everything": dataclasses.replace(
@@ -125,6 +126,7 @@ def report(kernel):
 def main():
     variants = [(name, torch.bfloat16, 64) for name in FEATURES if name != "everything"]
     variants += [("model", torch.float16, 64), ("model", torch.bfloat16, 80)]
+    variants += [("decoder", torch.bfloat16, size) for size in (128, 256)]
     variants += itertools.product(
         ["model", "everything"], [torch.bfloat16, torch.float32], [64, 128, 256]
     )
