@@ -34,7 +34,7 @@ _WRAPPERS = {"rag", "speech-encoder-decoder"}  # which go by the encoder that th
 TYPES = sorted(set(transformers.CONFIG_MAPPING.keys()) - _GENERATORS - _WRAPPERS)
 IS_PAGES_RELEASE = f"transformers {transformers.__version__}" in PAGE.read_text()
 _MOST_WEIGHTS = 2e7
-_TABLE = r"(?m)(?:^\|.*\n)+"
+_TABLE = r"(?m)((?:^\|.*\n)+)"
 
 
 def verdict(model_type):
@@ -86,42 +86,53 @@ def _reason(error):
     return None if isinstance(error, DecoderError) else reason[0].upper() + reason[1:]
 
 
+def _header(fields):
+    return f"| {' | '.join([*fields[1:], fields[0]])} |\n"
+
+
+def read_table(fields):
+    """The rows of the page's table with these fields, each with its type first."""
+    (table,) = (x for x in re.findall(_TABLE, PAGE.read_text()) if x.startswith(_header(fields)))
+    for line in table.splitlines()[2:]:
+        *answers, types = (x.strip() for x in line.split("|")[1:-1])
+        yield from ([name, *answers] for name in types.split(", "))
+
+
 def documented():
     """As `verdict` gives them, by type."""
-    found = {}
-    for table in re.findall(_TABLE, PAGE.read_text()):
-        for line in table.splitlines()[2:]:
-            *answers, types = (x.strip() for x in line.split("|")[1:-1])
-            for name in types.split(", "):
-                found[name] = [name, *answers] if len(answers) > 1 else answers[0]
-    return found
+    served = {row[0]: row for fields in (TEXT, MEDIA) for row in read_table(fields)}
+    return served | dict(read_table(OTHERS))
+
+
+def quieten():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
 
 
 def _quietly(model_type):
     print(model_type, file=sys.stderr)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
+    quieten()
     torch.manual_seed(0)
     return verdict(model_type)
 
 
-def _table(fields, rows):
-    """One line for all the types that have the same answers, the commonest first."""
+def write_table(fields, rows, rank=lambda answers: UNSEEN in answers):
+    """One line for all the types that have the same answers: by rank, then the commonest first."""
     groups = collections.defaultdict(list)
     for model_type, *answers in rows:
         groups[tuple(answers)].append(model_type)
-    order = sorted(groups, key=lambda x: (UNSEEN in x, -len(groups[x]), x))
-    lines = [[*fields[1:], fields[0]], ["---"] * len(fields)]
-    lines += [[*answers, ", ".join(groups[answers])] for answers in order]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    order = sorted(groups, key=lambda x: (rank(x), -len(groups[x]), x))
+    lines = [["---"] * len(fields), *([*x, ", ".join(groups[x])] for x in order)]
+    table = _header(fields) + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    parts = re.split(_TABLE, PAGE.read_text())
+    PAGE.write_text("".join(table if x.startswith(_header(fields)) else x for x in parts))
 
 
 def write(verdicts):
     rows = [x if isinstance(x, list) else [name, x] for name, x in verdicts.items() if x]
-    tables = [_table(x, [row for row in rows if len(row) == len(x)]) for x in (TEXT, MEDIA, OTHERS)]
-    prose = re.split(_TABLE, PAGE.read_text())
-    PAGE.write_text("".join(text + table for text, table in zip(prose, tables, strict=False)))
+    for fields in (TEXT, MEDIA, OTHERS):
+        write_table(fields, [row for row in rows if len(row) == len(fields)])
 
 
 def main():
