@@ -50,6 +50,7 @@ compile-matrix: .venv/tools-installed
 
 models: .venv/tools-installed
 	$(BIN)/python -m compile_tests.models.census
+	$(BIN)/python -m compile_tests.models.window_census
 
 # These install nothing, so that they run with no network on the packages that the machine has.
 gpu-check:
