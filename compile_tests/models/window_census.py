@@ -72,6 +72,8 @@ _STOCKS_WAY = {
 }
 # Its eager attention reads an additive mask as a boolean one, and so inverts it.
 _EAGER_IS_WRONG = ["nemotron_asr_streaming_encoder"]
+if not census.IS_PAGES_RELEASE:
+    _EAGER_IS_WRONG.append("gemma4_audio")  # likewise in transformers 5.10
 # With padding on this side, stock's real tokens read what attention gave the padded ones.
 READS_PADDING = {"blt": "left", "kolibri1_1": "right"}
 _SAMPLE = """bart bert bloom clip_text_model codegen deberta-v2 deepseek_v3 deepseek_v32 distilbert
