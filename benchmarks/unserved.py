@@ -12,7 +12,7 @@ from benchmarks import encoders, turns, windowed
 from benchmarks.race import progress, seconds_of
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
-from lfattn.hf.attention.window_mask import LONG
+from lfattn.hf.attention.window_mask import SHORT
 
 _NO_WINDOW = {  # SmolLM2-135M's width
     "model_type": "llama",
@@ -30,8 +30,8 @@ def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
     results = {}
     prompt = base.length // 2
     for name, config, lengths in (
-        ("Gemma 3", windowed.MODELS["Gemma 3 270M"], (16, 128, LONG)),
-        ("ModernBERT", windowed.MODELS["ModernBERT-base"], (16, 128, LONG)),
+        ("Gemma 3", windowed.MODELS["Gemma 3 270M"], (16, 128, SHORT, SHORT + 8)),
+        ("ModernBERT", windowed.MODELS["ModernBERT-base"], (16, 128, SHORT, SHORT + 8)),
         ("Llama, no window", _NO_WINDOW, (16, prompt)),
     ):
         progress(name)
@@ -59,7 +59,7 @@ def _decoding(model: PreTrainedModel, ids: torch.Tensor) -> Callable[[], Any]:
 def _race(steps: dict[str, Any], device: str, rounds: int) -> dict[str, turns.Seconds]:
     encoders.checked_difference("lfattn", steps["lfattn"]()[0], steps["sdpa"]()[0])
     timers = {way: functools.partial(seconds_of, step, device) for way, step in steps.items()}
-    return turns.in_turn(timers, 5 * rounds)
+    return turns.in_turn(timers, 9 * rounds)
 
 
 def report(results: dict[str, Any]) -> str:

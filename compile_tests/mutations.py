@@ -208,6 +208,39 @@ PARTS = {
             'fields |= _added_by_format_2(target) | {"global_tokens": "none"}',
         ),
     ),
+    "exact": (
+        ["compile_tests/exact", "-m", "not sweep"],
+        (
+            "a strict bound read as loose",
+            "lfattn/hf/attention/mask_rules.py",
+            "(self - other - 1)",
+            "(self - other)",
+        ),
+        (
+            "packed documents joined",
+            "lfattn/hf/attention/window_mask.py",
+            "Masks(real, segment_ids=reading.segment_ids)",
+            "Masks(real)",
+        ),
+        (
+            "a cache's padding read from its start",
+            "lfattn/hf/attention/window_mask.py",
+            "real[:, start:end]",
+            "real[:, : end - start]",
+        ),
+        (
+            "cross-attention taken for self-attention",
+            "lfattn/hf/attention/window_layer.py",
+            "_parameters(kind) <= _OF_ONE_SEQUENCE",
+            "True",
+        ),
+        (
+            "a causal mask left out for Gemma 4",
+            "lfattn/hf/attention/window_mask.py",
+            'plain is None and request["allow_is_causal_skip"]',
+            "False",
+        ),
+    ),
     "patcher": (
         ["compile_tests/models/test_patch.py", "-k", "not fullgraph and not compiled"],
         (

@@ -149,7 +149,7 @@ def test_real_modernbert():
     model.set_attn_implementation("lfattn")
     with op_calls() as calls:
         found = model(**inputs)[0][real]
-    assert [x.pattern[:2] for x in calls] == [(64, 64)] * 14
+    assert [x.pattern[:2] == (64, 64) for x in calls] == [at % 3 != 0 for at in range(22)]
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 

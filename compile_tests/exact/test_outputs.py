@@ -1,7 +1,8 @@
 """Does attn_implementation="lfattn" give eager's outputs, on the op wherever it should?"""
 
+import contextlib
 import dataclasses
-from unittest import mock
+import functools
 
 import pytest
 import torch
@@ -66,17 +67,26 @@ def read(model, cache, pieces, inputs):
     return torch.cat(outs, 1)
 
 
+@contextlib.contextmanager
+def any_length():
+    interface.register(functools.partial(interface.make_mask, short=0), interface.attend)
+    try:
+        yield
+    finally:
+        interface.register(interface.make_mask, interface.attend)
+
+
 @given(prompts())
 @torch.no_grad()
 def test_any_window_padding_packing_and_cache(prompt):
     model_type, changes, cache, pieces, inputs = prompt
     ours, eager = both(model_type, **changes)
     real = inputs.get("attention_mask", inputs["input_ids"]).bool()
-    with mock.patch.object(window_mask, "LONG", 2), op_calls() as calls:
+    with any_length(), op_calls() as calls:
         found = read(ours, cache, pieces, inputs)
     assert_close(found[real], read(eager, cache, pieces, inputs)[real], **CLOSE)
     assert found.isfinite().all()
-    assert calls or pieces[0] <= 13
+    assert calls or pieces[0] <= 13  # which the window may cover
 
 
 @pytest.mark.parametrize("model_type", KINDS)
@@ -170,6 +180,8 @@ def test_a_model_that_computes_with_its_mask_gets_stocks():
         lambda x: x.squeeze(1),
     ):
         assert torch.equal(use(found), use(expected))
+    with pytest.raises(AttributeError, match="fill_"):
+        found.fill_(0)
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss", "modernbert", "llama"])

@@ -13,7 +13,7 @@ from compile_tests.gpu import steps
 from compile_tests.gpu.child import news_of
 from compile_tests.gpu.ledger import NOT_RUN, UNFINISHED, Awaited, Ledger
 from compile_tests.support.tools import ROOT
-from lfattn.hf.attention.window_mask import LONG
+from lfattn.hf.attention.window_mask import SHORT
 
 TESTS = {
     "sanitizer": ["compile_tests/gpu/test_sanitizer.py"],
@@ -39,7 +39,7 @@ def benchmarks(parts, rehearse):
     workloads = gpu.workloads(base.but(batch=1 if rehearse else 4), lengths)
     op = [steps.OpBenchmark(workload, rounds) for workload in workloads]
     models = [steps.ModelBenchmark(name, base, rounds, layers) for name in gpu_models.MODELS]
-    prompt = base.but(length=LONG if rehearse else 8192)
+    prompt = base.but(length=SHORT + 8 if rehearse else 8192)
     settings = (
         {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 16} if rehearse else {}
     )

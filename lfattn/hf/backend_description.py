@@ -1,6 +1,7 @@
 """Which layers `attn_implementation="lfattn"` runs on the op. A short trial run shows it."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import re
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from lfattn.core.call import QKV
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.table import format_table
 from lfattn.hf.attention import interface, stock, window_layer, window_mask
+from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.patching import examples
 from lfattn.hf.runtime import fast_paths
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
@@ -33,8 +35,8 @@ class BackendLayer(NamedTuple):
 def as_text(layers: Sequence[BackendLayer]) -> str:
     served = sum(layer.on_op for layer in layers)
     summary = (
-        f"{served} of {len(layers)} layers run on the op, for inputs of {window_mask.LONG} tokens "
-        "or more."
+        f"{served} of {len(layers)} layers run on the op, for inputs of more than "
+        f"{window_mask.SHORT} tokens."
     )
     if not served:
         summary = "No layer runs on the op, so the model is no faster than before."
@@ -95,26 +97,32 @@ def _recording(model: nn.Module) -> Iterator[list[BackendLayer]]:
     names, layers = {module: name for name, module in model.named_modules()}, []
 
     def attend(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
+        **options: Any,
     ) -> object:
+        mask = attention_mask
         if module in names:
-            given = mask[0] if mask else options.get("attention_mask")
-            layers.append(_layer(names[module], module, QKV(query, key, value), given, options))
-        return interface.attend(module, query, key, value, *mask, **options)
+            layers.append(_layer(names[module], module, QKV(query, key, value), mask, options))
+            mask = mask.for_stock() if isinstance(mask, WindowMask) else mask  # builds no kernel
+        return interface.attend(module, query, key, value, mask, **options)
 
     modes = {module: module.training for module in names}
-    AttentionInterface.register(IMPLEMENTATION, attend)
+    interface.register(functools.partial(interface.make_mask, short=0), attend)
     try:
         model.eval()
         yield layers
     finally:
-        AttentionInterface.register(IMPLEMENTATION, interface.attend)
+        interface.register(interface.make_mask, interface.attend)
         for module, was_training in modes.items():
             module.training = was_training
 
 
 def _layer(name: str, module: nn.Module, qkv: QKV, mask: object, options: Inputs) -> BackendLayer:
-    if not isinstance(mask, window_mask.WindowMask):
+    if not (isinstance(mask, WindowMask) and mask.patterns):
         return BackendLayer(name, None, False, "it has no window that lfattn can follow")
     pattern = mask.pattern_of(module)
     window = None if pattern.left == MAX_LENGTH else (pattern.left, pattern.right)

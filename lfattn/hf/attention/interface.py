@@ -1,5 +1,6 @@
 """The two functions that transformers calls, for the exact backend and for patched models."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +18,13 @@ from lfattn.hf.runtime.patched_layer import PatchedLayer, Weights
 from lfattn.hf.runtime.subclass import Inputs, is_extended
 
 
-def make_mask(**request: Any) -> WindowMask | Tensor | None:
+def make_mask(short: int = window_mask.SHORT, **request: Any) -> WindowMask | Tensor | None:
     """A `WindowMask` for the layers of a model with a window, and else stock's mask."""
     if is_extended(request.get("config")):
         return patched_layer.mask(**request)
     if isinstance(given := request.get("attention_mask"), WindowMask):
         return given  # `generate` makes the masks ahead for a static cache
-    mask = window_mask.of(request)
-    return stock.mask(request) if mask is None else mask
+    return window_mask.made(request, short)
 
 
 def attend(
@@ -41,7 +41,7 @@ def attend(
         return _attend(PatchedLayer(module, qkv, mask, options), options)
     if not isinstance(mask, WindowMask):
         return stock.attend(module, qkv, mask, options)
-    if mask.is_short or window_layer.objection(qkv, mask, options):
+    if not mask.patterns or window_layer.objection(qkv, mask, options):
         return stock.attend(module, qkv, mask.for_stock(), options)
     layer = WindowLayer(module, qkv, mask, options)
     return layer.own_rows(_attend(layer, options)[0]), None
@@ -61,5 +61,9 @@ def _attend(layer: PatchedLayer | WindowLayer, options: Inputs) -> tuple[Tensor,
     return out.transpose(1, 2), weights
 
 
-AttentionInterface.register(IMPLEMENTATION, attend)
-AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+def register(mask_function: Callable[..., Any], attention: Callable[..., Any]) -> None:
+    AttentionMaskInterface.register(IMPLEMENTATION, mask_function)
+    AttentionInterface.register(IMPLEMENTATION, attention)
+
+
+register(make_mask, attend)

@@ -1,5 +1,9 @@
 """A layer with a `WindowMask`, as a call of the op."""
 
+import functools
+import inspect
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +15,12 @@ from lfattn.hf.runtime import fast_paths, packing
 from lfattn.hf.runtime.input_checks import is_known
 from lfattn.hf.runtime.subclass import Inputs
 from lfattn.ops.functional import compute
+
+# The parameters of an attention module that is given no second sequence to attend to.
+_OF_ONE_SEQUENCE = {
+    *("self", "hidden_states", "attention_mask", "position_embeddings", "position_ids"),
+    *("cache", "past_key_values", "kwargs"),
+}
 
 
 def objection(qkv: QKV, mask: WindowMask, options: Inputs) -> str | None:
@@ -39,15 +49,16 @@ class WindowLayer:
         reach = pattern.left if pattern.causal else min(pattern.left, pattern.right)
         covers = reach == MAX_LENGTH or is_known(length <= reach + 1)
         self.is_full = covers and tokens.segment_ids is None and max(pattern.dilation) == 1
-        # This may be cross-attention, where a key's padding says nothing of the query in its place.
-        self.hides_keys_only = self.is_full and not pattern.causal
+        # In cross-attention, a key's padding says nothing of the query in its place.
+        may_cross = self.is_full and not pattern.causal and not _reads_one_sequence(type(module))
+        self.hides_keys_only = may_cross and tokens.attention_mask is not None
 
     def prefers_sdpa(self) -> bool:
-        if not (self.is_full and stock.support(self.module.config).sdpa):
+        query, pattern, tokens = self.op_call.qkv.query, self.op_call.pattern, self.mask.tokens
+        needs_square_mask = pattern.causal and tokens.attention_mask is not None
+        if needs_square_mask or not (self.is_full and stock.support(self.module.config).sdpa):
             return False
-        if self.mask.tokens.attention_mask is not None:
-            return self.hides_keys_only  # a causal mask with padding would be N x N
-        return fast_paths.sdpa_is_faster(self.op_call.qkv.query)
+        return self.hides_keys_only or fast_paths.sdpa_is_faster(query)
 
     def compute(self, call: Call) -> tuple[Tensor, Tensor, None]:
         query, real = call.qkv.query, call.masks.attention_mask
@@ -68,3 +79,13 @@ class WindowLayer:
         last_query = self.op_call.qkv._replace(query=self.op_call.qkv.query[:, :, -1:])
         last, _ = stock.attend(self.module, last_query, self.mask.last_row, self.options)
         return torch.cat([out[:, :-1], last.to(out.dtype)], 1)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reads_one_sequence(kind: type) -> bool:
+    return _parameters(kind) <= _OF_ONE_SEQUENCE
+
+
+@functools.cache
+def _parameters(kind: Any) -> set[str]:
+    return set(inspect.signature(kind.forward).parameters)

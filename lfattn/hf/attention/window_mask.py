@@ -16,19 +16,17 @@ from lfattn.hf.runtime.subclass import Inputs
 
 # These only say that some layer has a window. The pattern is never taken from them.
 _WINDOW_SETTINGS = ("sliding_window", "sliding_windows", "attention_chunk_size")
-LONG = 512
+SHORT = 512  # tokens. Up to here there is little to gain, and a kernel takes seconds to build
 
 
 @dataclasses.dataclass(eq=False)
 class WindowMask:
     """A model that computes with it, as with a tensor, gets stock's mask and so stock's way."""
 
-    patterns: tuple[Pattern, ...]  # one for all layers, or one for each
-    tokens: Masks  # (B, past + N)
-    past: int  # how many cached keys come before the first query's own
     request: Inputs  # the mask function's arguments, from which stock's mask can be made
-    is_short: bool = False  # so that stock's way is faster
-    short_mask: Tensor | None = None  # stock's for a short input, made once for all layers
+    # One for all layers, or one for each. Empty for a short input that needs no mask in SDPA.
+    patterns: tuple[Pattern, ...] = ()
+    tokens: Masks = dataclasses.field(default_factory=Masks)  # (B, past + N)
     # An additive mask for the last query, if that may be padding, which the op skips.
     last_row: Tensor | None = None
 
@@ -38,12 +36,17 @@ class WindowMask:
     def shape(self) -> tuple[int, int, int, int]:
         return self.request["batch_size"], 1, self.request["q_length"], self.request["kv_length"]
 
+    @property
+    def past(self) -> int:
+        """How many cached keys come before the first query's own."""
+        return cast(int, self.request["q_offset"] - self.request["kv_offset"])
+
     def pattern_of(self, module: nn.Module) -> Pattern:
         return self.patterns[0 if len(self.patterns) == 1 else cast(int, module.layer_idx)]
 
     def for_stock(self) -> Tensor | None:
         """None where stock's attention needs no mask."""
-        return self.short_mask if self.is_short else stock.mask(self.request)
+        return stock.mask(self.request) if self.patterns else None
 
     def dense(self, first_row: int = 0) -> Tensor:
         rows = {
@@ -69,7 +72,8 @@ class WindowMask:
         return self.dense()[index]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
+        # A change in place would be lost with the tensor that it was made to.
+        if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'WindowMask' object has no attribute {name!r}")
         return getattr(self.dense(), name)
 
@@ -92,46 +96,55 @@ def _dense(x: Any) -> Any:
     return x.dense() if isinstance(x, WindowMask) else x
 
 
-def of(request: Inputs) -> WindowMask | None:
-    """None for a step of decoding, a model with no window, and what isn't recognised."""
-    config, length = request.get("config"), request["q_length"]
-    if is_jit_tracing() or length == 1 or not stock.support(config).fused:
-        return None
-    if not (request.get("local_size") or any(getattr(config, x, 0) for x in _WINDOW_SETTINGS)):
-        return None
-    if isinstance(request["q_offset"], Tensor):  # a static cache's, which the layers will advance
-        if not can_read(request["q_offset"]):
-            return None
-        request = request | {"q_offset": int(request["q_offset"])}
-
-    batch, keys, start = request["batch_size"], request["kv_length"], request["kv_offset"]
-    past = request["q_offset"] - start
-    if past < 0 or past + length > keys:
-        return None
-    places = torch.arange(start, start + past + length, device=request["device"])[None]
-    reading = mask_rules.read(
-        request["mask_function"], batch, places, request.get("use_vmap", False)
-    )
-    if reading is None or not (reading.pattern.causal or past + length == keys):
-        return None
-
-    mask = WindowMask((reading.pattern,), Masks(segment_ids=reading.segment_ids), past, request)
-    if _is_short(length, past, reading.pattern):
-        mask.is_short, mask.short_mask = True, stock.mask(request)
-    elif (real := prepare_padding_mask(request["attention_mask"], keys, start)) is not None:
-        real = real[:, start : start + past + length].bool().expand(batch, -1)
-        is_padded, pads_last = _padding(real)
-        mask.tokens = mask.tokens._replace(attention_mask=real if is_padded else None)
-        if pads_last and reading.pattern.causal:
-            mask.last_row = _last_row(reading, real, request["dtype"])
-    return mask
+def made(request: Inputs, short: int) -> WindowMask | Tensor | None:
+    """Stock's mask where the op doesn't serve, as for an input of at most `short` tokens."""
+    offset = request.get("q_offset")
+    if not _may_serve(request) or (isinstance(offset, Tensor) and not can_read(offset)):
+        return stock.mask(request)
+    if isinstance(offset, Tensor):  # a static cache's, which the layers will advance
+        request = request | {"q_offset": int(offset)}
+    if not _is_short(request, short) and (mask := _read(request)) is not None:
+        return mask
+    plain = stock.mask(request)
+    # Gemma 4 allows for a causal mask that is left out only under the name "sdpa".
+    return WindowMask(request) if plain is None and request["allow_is_causal_skip"] else plain
 
 
-def _is_short(length: int, past: int, pattern: Pattern) -> bool:
+def _may_serve(request: Inputs) -> bool:
+    """Not a step of decoding, nor a model with no window."""
+    config = request.get("config")
+    if is_jit_tracing() or request["q_length"] == 1 or not stock.support(config).fused:
+        return False
+    return bool(request.get("local_size")) or any(getattr(config, x, 0) for x in _WINDOW_SETTINGS)
+
+
+def _is_short(request: Inputs, short: int) -> bool:
     """A dynamic length counts as long, so that one graph serves all."""
+    length, past = request["q_length"], request["q_offset"] - request["kv_offset"]
     if past > length:  # the op has a query for each of those too, so it would do more than stock
         return True
-    return is_known(length < min(4 * (pattern.left + pattern.right + 1), LONG))
+    return is_known(past + length <= min(8 * (request.get("local_size") or short), short))
+
+
+def _read(request: Inputs) -> WindowMask | None:
+    """None unless the mask is a band, and each query's own key is among the keys."""
+    batch, keys, start = request["batch_size"], request["kv_length"], request["kv_offset"]
+    end = request["q_offset"] + request["q_length"]
+    if request["q_offset"] < start or end > start + keys:
+        return None
+    places = torch.arange(start, end, device=request["device"])[None]
+    reading = mask_rules.read(request["mask_function"], batch, places, request["use_vmap"])
+    if reading is None or not (reading.pattern.causal or end == start + keys):
+        return None
+    real, last_row = prepare_padding_mask(request["attention_mask"], keys, start), None
+    if real is not None:
+        real = real[:, start:end].bool().expand(batch, -1)
+        is_padded, pads_last = _padding(real)
+        if pads_last and reading.pattern.causal:
+            last_row = _last_row(reading, real, request["dtype"])
+        real = real if is_padded else None
+    tokens = Masks(real, segment_ids=reading.segment_ids)
+    return WindowMask(request, (reading.pattern,), tokens, last_row=last_row)
 
 
 def _padding(real: Tensor) -> list[bool]:
