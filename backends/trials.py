@@ -64,6 +64,9 @@ class Attention(NamedTuple):
         (query, key, value), pattern, content = call.qkv, call.pattern, call.content
         real, is_global, segment_ids = call.masks
         columns = None if content is None else content.by_query.shape[3]
+        if columns is not None and columns > 1:
+            # They may grow with the length, and a kernel knows only what divides their strides.
+            columns = 16 + math.gcd(16, columns)
         # Otherwise the sizes decide which strides of the results are multiples of 16.
         is_round = math.gcd(16, query.shape[3], value.shape[3], columns or 0) == 16
         steps = sorted({1, *pattern.dilation})

@@ -146,6 +146,17 @@ def test_a_verdict_serves_any_length_and_only_its_own_gpu_and_precision(tried, t
         assert (list(verification.verdicts()), count()) == ([], 4)
 
 
+def test_a_bias_whose_columns_grow_with_the_length_needs_few_trials():
+    def trial(length):
+        case = Case(length, (length, length), bias_reach=length, content_columns=2 * length + 1)
+        sample = Sample(case)
+        return trials.Attention.like(sample.call(sample.leaves).simplified(), None)
+
+    found = {trial(length) for length in range(20, 52)}
+    assert {trial(length) for length in range(100, 132)} <= found
+    assert len(found) <= 5
+
+
 def test_it_leaves_the_callers_generator_and_modes_alone(tried):
     def outcome():
         torch.manual_seed(3)
