@@ -128,6 +128,15 @@ def test_a_compiled_part_with_checkpointing(part):
     assert_close(gradients(model, *calls), expected, **CLOSE)
 
 
+@pytest.mark.sweep
+def test_a_bare_patch_with_checkpointing_and_every_size_dynamic():
+    model, inputs = lfattn.patch(tiny("distilbert", dropout=0, attention_dropout=0)), tokens(99)
+    expected = gradients(model.train(), inputs)
+    model.gradient_checkpointing_enable()
+    compiled = torch.compile(model, backend="eager", dynamic=True)
+    assert_close(gradients(compiled, inputs), expected, **CLOSE)
+
+
 class MeanPooled(BertModel):
     def forward(self, input_ids, attention_mask):
         hidden = super().forward(input_ids, attention_mask)[0] * attention_mask[..., None]

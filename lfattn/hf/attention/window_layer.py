@@ -14,6 +14,7 @@ from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.runtime import fast_paths, packing
 from lfattn.hf.runtime.input_checks import is_known
 from lfattn.hf.runtime.subclass import Inputs
+from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 from lfattn.ops.functional import compute
 
 # The parameters of an attention module that is given no second sequence to attend to.
@@ -29,6 +30,8 @@ def objection(qkv: QKV, mask: WindowMask, options: Inputs) -> str | None:
         return "attention weights were asked for"
     if (qkv.query.shape[0], 1, qkv.query.shape[2], qkv.key.shape[2]) != mask.shape:
         return "it has other queries or keys than its mask"
+    if not qkv.query.is_cpu and max(qkv.query.shape[3], qkv.value.shape[3]) > MAX_HEAD_DIM:
+        return f"the fast GPU kernels take head sizes up to {MAX_HEAD_DIM}"
     for name, x in options.items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 2:
             return f"it adds its {name} to the scores"

@@ -37,8 +37,10 @@ class Documents:
     def _largest(self, x: Tensor) -> Tensor:
         if self.segments is None:
             return x.amax(1, keepdim=True)
-        by_document = x.new_full((x.shape[0], x.shape[1] + 1), -NOWHERE)
-        return by_document.scatter_reduce(1, self.segments, x, "amax").gather(1, self.segments)
+        # In 32 bits, since Apple's GPUs can't do this in 64.
+        by_document = x.new_full((x.shape[0], x.shape[1] + 1), -NOWHERE, dtype=torch.int32)
+        by_document = by_document.scatter_reduce(1, self.segments, x.int(), "amax")
+        return by_document.gather(1, self.segments).long()
 
 
 def numbered(ids: Tensor) -> Tensor:

@@ -53,16 +53,26 @@ def has_faster_kernel(query: Tensor) -> bool:
 
 def sdpa(call: Call, dropout: float) -> Tensor:
     """For a call whose window covers the input. A causal one must have no padding."""
-    (query, key, _), real, table = call.qkv, call.masks.attention_mask, call.bias
+    (query, key, value), real, table = call.qkv, call.masks.attention_mask, call.bias
     mask = None if real is None else real[:, None, None]
     if table is not None:
         length, middle = query.shape[2], table.shape[1] // 2
         offsets = table[None, :, middle - length + 1 : middle + length].to(query.dtype)
         bias = offsets.unfold(2, length, 1).flip(2)  # each row starts one offset before the last
         mask = bias if mask is None else bias.where(mask, -math.inf)
-    grouped = query.shape[1] != key.shape[1]
+    group = query.shape[1] // key.shape[1]
+    if mask is not None and group > 1:  # on CUDA, only SDPA's N x N kernel takes both
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    is_grouped = query.shape[1] != key.shape[1]
     return torch.nn.functional.scaled_dot_product_attention(
-        *call.qkv, mask, dropout, call.pattern.causal, scale=call.scale, enable_gqa=grouped
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        call.pattern.causal,
+        scale=call.scale,
+        enable_gqa=is_grouped,
     )
 
 

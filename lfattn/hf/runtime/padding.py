@@ -11,7 +11,7 @@ from lfattn.core.call import Call, Masks
 from lfattn.hf.runtime import score_terms
 from lfattn.hf.runtime.input_checks import is_known
 
-_PENALTY = 30_000.0  # finite in float16
+_PENALTY = 30_000  # finite in float16. Under `dynamic=True`, a float would break checkpointing
 
 
 def asking(call: Call, real: Tensor, fits: int) -> Call:
