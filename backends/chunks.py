@@ -32,10 +32,10 @@ def _band_pieces(cutter: Cutter) -> Iterator[Piece]:
         for rows in _row_chunks(cutter.length, dilation):
             first = max(rows[0] - rows[0] % block - left * dilation, rows[0] % dilation)
             last = rows[-1] - rows[-1] % block + block - 1 + right * dilation
-            row_span = cutter.span(rows, cutter.ordinary)
+            row_span = cutter.span(rows, cutter.ordinary_rows)
             for keys in split(range(first, min(last + 1, cutter.length), dilation), SCORES // ROWS):
                 yield cutter.dense_piece(
-                    heads, row_span, cutter.span(keys, cutter.ordinary), "band"
+                    heads, row_span, cutter.span(keys, cutter.ordinary_keys), "band"
                 )
 
 

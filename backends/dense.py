@@ -18,6 +18,7 @@ MAX_SCORES = 2**28  # 1 GiB in float32, of which the backward holds about ten
 
 class Tokens(NamedTuple):
     real: Tensor  # (B, N) bool
+    is_key: Tensor  # (B, N) bool: real, and not hidden by `key_mask`
     is_global: Tensor  # (B, N) bool
     document: Tensor  # (B, N): its number
 
@@ -38,9 +39,9 @@ def allowed(call: Call) -> Tensor:
         start = i - i % block
         band = (start - left <= j) & (j <= start + block - 1 + right)
 
-    real, is_global, document = (x[:, None] for x in tokens(call))
+    real, is_key, is_global, document = (x[:, None] for x in tokens(call))
     seen = band | is_global[:, :, i] | is_global[:, :, None, j]
-    seen = seen & real[:, :, i] & real[:, :, None, j]
+    seen = seen & real[:, :, i] & is_key[:, :, None, j]
     seen = seen & (document[:, :, i] == document[:, :, None, j])
     if causal:
         seen = seen & (j <= i)
@@ -104,12 +105,13 @@ def _answers(call: Call, x: Tensor, seen: Tensor) -> Tensor:
 
 def tokens(call: Call) -> Tokens:
     batch, _, length, _ = call.qkv.query.shape
-    zeros = torch.zeros(batch, length, dtype=torch.long, device=call.qkv.query.device)
-    real, is_global, ids = (zeros if mask is None else mask for mask in call.masks)
-    if call.masks.attention_mask is None:
-        real = zeros + 1
+    ones = torch.ones(batch, length, dtype=torch.bool, device=call.qkv.query.device)
+    masks = call.masks
+    real, is_key = (ones if x is None else x != 0 for x in (masks.attention_mask, masks.real_keys))
+    is_global = ~ones if masks.global_attention_mask is None else masks.global_attention_mask != 0
+    ids = ones if masks.segment_ids is None else masks.segment_ids
     document = (ids != torch.cat([ids[:, :1], ids[:, :-1]], 1)).cumsum(1)
-    return Tokens(real != 0, is_global != 0, document)
+    return Tokens(real, is_key, is_global & is_key, document)
 
 
 def prepare(call: Call, backward: bool) -> None:

@@ -62,7 +62,7 @@ class Attention(NamedTuple):
     @staticmethod
     def like(call: Call, upstream: Upstream | None) -> "Attention":
         (query, key, value), pattern, content = call.qkv, call.pattern, call.content
-        real, is_global, segment_ids = call.masks
+        real, is_global, segment_ids, key_mask = call.masks
         columns = None if content is None else content.by_query.shape[3]
         if columns is not None and columns > 1:
             # They may grow with the length, and a kernel knows only what divides their strides.
@@ -82,6 +82,7 @@ class Attention(NamedTuple):
             causal=pattern.causal,
             block=24 if pattern.block > 1 else 1,
             ragged=real is not None,
+            hidden_share=None if key_mask is None else 0.002,
             global_share=None if is_global is None else 0.03,
             document_share=None if segment_ids is None else 0.003,
             global_qkv=call.global_qkv is not None,
@@ -143,6 +144,7 @@ _FEATURES = {
     "causal": "causal",
     "block": "blocks",
     "ragged": "padding",
+    "hidden_share": "key_mask",
     "global_share": "global tokens",
     "global_qkv": "global_qkv",
     "document_share": "documents",

@@ -35,8 +35,9 @@ class Composition(NamedTuple):
         pattern = call.pattern
         left, right, causal, block = pattern.left, pattern.right, pattern.causal, pattern.block
         dtype = call.qkv.query.dtype if self.keeps_half else call.accumulate_dtype
-        everyone = cutter.span(range(length), cutter.ordinary)
-        i = everyone.positions[:, :, None]
+        live = cutter.ordinary_rows, cutter.ordinary_keys
+        queries, keys = (cutter.span(range(length), x) for x in live)
+        i = queries.positions[:, :, None]
         for run in head_runs(call.pattern, cutter.heads, cutter.key_heads):
             dilation = run.dilation
             reach = (length - 1) // dilation
@@ -48,13 +49,11 @@ class Composition(NamedTuple):
                 band = Band(first, min(width, highest + 1 - first), dilation)
                 j = i + dilation * torch.arange(first, first + band.columns, device=i.device)
                 inside = cutter.in_band(i, j, dilation) & (j >= 0) & (j < length)
-                allowed = cutter.allowed(
-                    i, j.clamp(0, length - 1), inside, cutter.ordinary, cutter.ordinary
-                )
+                allowed = cutter.allowed(i, j.clamp(0, length - 1), inside, *live)
                 products = _BandProducts(self.multiply, band, dtype, call.accumulate_dtype)
                 most = SCORES // (rows * band.columns)
                 for heads in _slabs(run, most):
-                    yield Piece(heads, everyone, everyone, j, allowed, False, products)
+                    yield Piece(heads, queries, keys, j, allowed, False, products)
 
 
 class _BandProducts(NamedTuple):

@@ -122,10 +122,13 @@ class Cutter:
         self.key_heads = call.qkv.key.shape[1]
         self.call, self.tokens = call, Tokens.of(call.masks)
         self.position = torch.arange(self.length, device=call.qkv.query.device)[None]
-        self.ordinary = real = self.tokens.real
+        self.ordinary_rows, self.ordinary_keys = self.tokens.real, self.tokens.keys
         if self.tokens.globals is not None:
             others = ~self.tokens.globals.mask
-            self.ordinary = others if real is None else others & real
+            self.ordinary_rows, self.ordinary_keys = (
+                others if live is None else others & live
+                for live in (self.tokens.real, self.tokens.keys)
+            )
 
     def global_pieces(self) -> Iterator[Piece]:
         if self.tokens.globals is None:
@@ -134,8 +137,12 @@ class Cutter:
         for positions in self.tokens.globals.positions.split(ROWS, 1):
             special = Span(positions, self.tokens.globals.mask.gather(1, positions), None)
             for others in split(range(self.length), SCORES // max(positions.shape[1], 32)):
-                yield self.dense_piece(heads, self.span(others, self.ordinary), special, "keys")
-                yield self.dense_piece(heads, special, self.span(others, self.tokens.real), "rows")
+                rows, keys = (
+                    self.span(others, self.ordinary_rows),
+                    self.span(others, self.tokens.keys),
+                )
+                yield self.dense_piece(heads, rows, special, "keys")
+                yield self.dense_piece(heads, special, keys, "rows")
 
     def span(self, tokens: range, live: Tensor | None) -> Span:
         cut = slice(tokens.start, tokens.stop, tokens.step)
@@ -148,10 +155,13 @@ class Cutter:
         i, j = rows.positions[:, :, None], keys.positions[:, None, :]
         special = self.tokens.globals and self.tokens.globals.mask
         if kind == "band":
-            seen, live = self.in_band(i, j, heads.dilation), (self.ordinary, self.ordinary)
+            seen, live = (
+                self.in_band(i, j, heads.dilation),
+                (self.ordinary_rows, self.ordinary_keys),
+            )
         else:
             seen = (i >= 0) & (j >= 0)
-            live = (self.ordinary, special) if kind == "keys" else (special, self.tokens.real)
+            live = (self.ordinary_rows, special) if kind == "keys" else (special, self.tokens.keys)
         products = DenseProducts(self.call.accumulate_dtype)
         return Piece(
             heads, rows, keys, j, self.allowed(i, j, seen, *live), kind == "rows", products

@@ -19,7 +19,7 @@ PROJECTIONS = ("query", "key", "value", "global_query", "global_key", "global_va
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Shares are each token's chance of being padding, global, or the start of a document."""
+    """Shares are each token's chance of being padding, hidden, global, or a document's first."""
 
     length: int
     window: tuple[int, int]
@@ -34,6 +34,7 @@ class Case:
     block: int = 1
     padding_share: float | None = None
     ragged: bool = False  # each example ends at a length of its own
+    hidden_share: float | None = None
     global_share: float | None = None
     document_share: float | None = None
     global_qkv: bool = False
@@ -49,7 +50,7 @@ class Case:
 
 
 class Sample:
-    """A case's tensors. Padded positions hold NaN, in the inputs and in the output's gradient."""
+    """A case's tensors. All hold NaN at padding, and those of keys also where a key is hidden."""
 
     def __init__(self, case: Case, device: torch.device | str = "cpu") -> None:
         self.case, self.device = case, torch.device(device)
@@ -61,9 +62,11 @@ class Sample:
         starts = self._flags(case.document_share)
         # Ids come back, which must not join two documents.
         ids = None if starts is None else (starts.cumsum(1) % 3).to(device)
-        flags = (real, self._flags(case.global_share))
-        real, is_global = (None if x is None else x.to(device, case.mask_dtype) for x in flags)
-        self.masks = Masks(real, is_global, ids)
+        hidden = self._flags(case.hidden_share)
+        self._unseen = self._padded if hidden is None else self._padded | hidden
+        flags = (real, self._flags(case.global_share), None if hidden is None else ~hidden)
+        real, is_global, seen = (x if x is None else x.to(device, case.mask_dtype) for x in flags)
+        self.masks = Masks(real, is_global, ids, seen)
 
         heads = case.key_heads * case.group
         shapes = [
@@ -72,13 +75,15 @@ class Sample:
             (case.key_heads, case.value_size),
         ]
         self.leaves = {
-            name: self._heads(*shapes[at % 3], case.layouts[(at + at // 3) % len(case.layouts)])
+            name: self._heads(
+                *shapes[at % 3], case.layouts[(at + at // 3) % len(case.layouts)], name
+            )
             for at, name in enumerate(PROJECTIONS[: 6 if case.global_qkv else 3])
         }
         self.buckets = None
         if case.bias_reach is not None and case.content_columns is not None:
             for name in ("bias_by_query", "bias_by_key"):
-                self.leaves[name] = self._heads(heads, case.content_columns, case.layouts[0])
+                self.leaves[name] = self._heads(heads, case.content_columns, case.layouts[0], name)
             shape = (2 * case.bias_reach + 1,)
             self.buckets = torch.randint(case.content_columns, shape, generator=self._random).to(
                 device
@@ -163,10 +168,11 @@ class Sample:
         real = torch.arange(case.length) < lengths
         return real if padding is None else real & ~padding
 
-    def _heads(self, heads: int, size: int, layout: str) -> Tensor:
+    def _heads(self, heads: int, size: int, layout: str, name: str = "") -> Tensor:
         batch, length = self._padded.shape
         values = self._normal(batch, heads, length, size)
-        values.masked_fill_(self._padded[:, None, :, None], math.nan)
+        unread = self._unseen if name.endswith(("key", "value")) else self._padded
+        values.masked_fill_(unread[:, None, :, None], math.nan)
 
         def blank(*shape: int) -> Tensor:
             return torch.full(shape, math.nan, dtype=self.case.dtype, device=self.device)

@@ -18,12 +18,14 @@ HUGE = (2**31, 2**31)
 _MASKS = {"padding_share": 0.1, "ragged": True, "global_share": 0.1}
 CASES = {
     "plain": Case(20, (5, 9)),
+    "queries with no key": Case(20, (0, 1), hidden_share=0.5),
     "everything": Case(
         20,
         (7, 3),
         group=2,
         value_size=5,
         dilation=(1, 1, 3, 2**33),
+        hidden_share=0.3,
         document_share=0.02,
         global_qkv=True,
         bias_reach=4,
@@ -35,6 +37,7 @@ CASES = {
     "causal blocks": Case(20, (9, 4), causal=True, block=7, dtype=torch.float64, **_MASKS),
     "blocks": Case(20, (3, 4), block=100, dtype=torch.float16, mask_dtype=torch.uint8, **_MASKS),
     "content bias": Case(20, (6, 6), dilation=(2,), bias_reach=9, content_columns=6, **_MASKS),
+    "hidden keys": Case(20, (1, 1), hidden_share=0.5, bias_reach=2, content_columns=3),
     "huge window": Case(20, HUGE, **_MASKS),
     "tiny softcap": Case(20, (2, 2), softcap=1e-46),
     "huge causal window": Case(20, HUGE, causal=True, global_qkv=True, **_MASKS),

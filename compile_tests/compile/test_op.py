@@ -25,7 +25,7 @@ def test_the_schema_is_frozen():
         "Tensor? global_key=None, Tensor? global_value=None, Tensor? bias=None, float? scale=None, "
         "float? softcap=None, float dropout_p=0., Tensor? seed=None, "
         "Tensor? bias_by_query=None, Tensor? bias_by_key=None, Tensor? bias_buckets=None, "
-        "SymInt first_example=0, SymInt first_head=0, SymInt first_token=0"
+        "SymInt first_example=0, SymInt first_head=0, SymInt first_token=0, Tensor? key_mask=None"
     )
 
 

@@ -30,6 +30,7 @@ _CASE = Case(
     dtype=torch.float16,
     dilation=(1, 3),
     padding_share=0.1,
+    hidden_share=0.1,
     global_share=0.05,
     document_share=0.01,
     bias_reach=6,

@@ -5,7 +5,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
 import lfattn
 from compile_tests.models import census, sweep, sweep_media
-from lfattn.hf.runtime import padding, patched_layer
+from lfattn.hf.runtime import patched_layer
 
 DOCUMENTED = census.documented()
 SERVED = [name for name in census.TYPES if isinstance(DOCUMENTED.get(name), list)]
@@ -45,24 +45,22 @@ def test_the_page_covers_speech():
 @pytest.mark.parametrize("model_type", ["bert", "t5", "xlm", "llama", "hubert", "wavlm"])
 @pytest.mark.parametrize("lost", ["attention_mask", "global_attention_mask", "query"])
 def test_the_sweep_fails_when_attention_is_broken(monkeypatch, model_type, lost):
-    right, asking, patch = patched_layer.compute, padding.asking, lfattn.patch
+    right, patch = patched_layer.compute, lfattn.patch
 
     def unsuspecting(*arguments, **options):
         """Or the trial run would refuse the model before the sweep saw it."""
         with monkeypatch.context() as mended:
             mended.setattr(patched_layer, "compute", right)
-            mended.setattr(padding, "asking", asking)
             return patch(*arguments, **options)
 
     def broken(call):
         if lost == "query":
             return right(call._replace(qkv=call.qkv._replace(query=0 * call.qkv.query)))
-        return right(call._replace(masks=call.masks._replace(**{lost: None})))
+        names = [lost, "key_mask"] if lost == "attention_mask" else [lost]
+        return right(call._replace(masks=call.masks._replace(**dict.fromkeys(names))))
 
     monkeypatch.setattr(patched_layer, "compute", broken)
     monkeypatch.setattr(lfattn, "patch", unsuspecting)
-    if lost == "attention_mask":  # which may reach the op as a penalty on the scores
-        monkeypatch.setattr(padding, "asking", lambda call, *_: call)
     with pytest.raises(AssertionError):
         (sweep_media if model_type in ("hubert", "wavlm") else sweep).examine(model_type)
 

@@ -21,6 +21,7 @@ EVERYTHING = Case(
     group=2,
     dilation=(1, 3),
     padding_share=0.1,
+    hidden_share=0.1,
     global_share=0.05,
     document_share=0.01,
     global_qkv=True,

@@ -43,6 +43,9 @@ def weights(length, window, heads=1, **options):
         (0, {"global_attention_mask": row("0100"), "causal": True}, "1000 1100 0110 0101"),
         (2, {"attention_mask": row("11011")}, "11000 11000 00000 00011 00011"),
         (0, {"attention_mask": row("011"), "global_attention_mask": row("100")}, "000 010 001"),
+        (2, {"key_mask": row("10001")}, "10000 10000 00000 00001 00001"),
+        (0, {"key_mask": row("011"), "global_attention_mask": row("110")}, "010 011 011"),
+        (2, {"key_mask": row("101"), "attention_mask": row("110")}, "100 100 000"),
         (8, {"segment_ids": row("00100")}, "11000 11000 00100 00011 00011"),
         (
             0,

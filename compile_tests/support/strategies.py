@@ -41,6 +41,7 @@ def cases(draw, dtypes=FUSED_DTYPES, small=False, content=False):
         block=block,
         padding_share=draw(_maybe(0.0, 0.05, 0.5)),
         ragged=draw(st.booleans()),
+        hidden_share=draw(st.sampled_from([None, None, 0.05, 0.8])),
         global_share=draw(st.sampled_from([None, 0.0, 0.02, 0.1, 0.5, 1.0])),
         document_share=draw(_maybe(0.01, 0.1)),
         global_qkv=draw(st.booleans()),

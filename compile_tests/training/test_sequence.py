@@ -28,6 +28,7 @@ EVERYTHING = Case(
     group=2,
     dilation=(1, 2, 2, 7),
     padding_share=0.1,
+    hidden_share=0.1,
     global_share=0.08,
     document_share=0.04,
     global_qkv=True,

@@ -144,7 +144,7 @@ def _band_program(program, tile, config: tl.constexpr):
     pointers, problem = program.pointers, program.problem
     dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
-        rows = band_rows(program, tile, dilation, config)
+        rows = band_rows(program, tile, dilation, True, config)
         target = content_bias.band_target(program, rows, True, config)
         keys, state = _prologue(program, rows, False, config)
         if config.has_globals and not config.has_global_qkv:

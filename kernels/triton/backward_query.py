@@ -133,7 +133,7 @@ def _split_program(program, slot, config: tl.constexpr):
 def _band_program(program, tile, config: tl.constexpr):
     dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
-        rows = band_rows(program, tile, dilation, config)
+        rows = band_rows(program, tile, dilation, False, config)
         global_row = is_global(program, rows.position, config)
         grad_out, lse, delta = _row_statistics(program, rows, config)
         if config.has_globals:

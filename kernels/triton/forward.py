@@ -121,7 +121,7 @@ def _split_program(program, slot, config: tl.constexpr):
 def _band_program(program, tile, config: tl.constexpr):
     dilation = dilation_of(program, config)
     if has_band_rows(program, tile, dilation, config):
-        rows = band_rows(program, tile, dilation, config)
+        rows = band_rows(program, tile, dilation, False, config)
         queries, state = _prologue(program, rows, False, config), _empty_softmax(config)
         if config.has_globals:
             state = loop_over_globals(

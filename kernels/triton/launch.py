@@ -117,7 +117,7 @@ def _sizes(call: Call, splits: int) -> Sizes:
 
 def _features(call: Call, arch: int | str) -> dict[str, Any]:
     """The fields of `Config` that all kernels share."""
-    pattern, (real, chosen, segment_ids) = call.pattern, call.masks
+    pattern, (_, chosen, segment_ids, _) = call.pattern, call.masks
     only_scaled = call.bias is None and call.content is None and call.softcap is None
     return {
         "head_dim": call.qkv.query.shape[3],
@@ -128,7 +128,7 @@ def _features(call: Call, arch: int | str) -> dict[str, Any]:
         "is_dilated": max(pattern.dilation) > 1,
         "has_blocks": pattern.block > 1,
         # One variant serves with and without an attention mask.
-        "has_padding": not (real is None and chosen is None and segment_ids is None),
+        "has_padding": any(mask is not None for mask in call.masks),
         "has_globals": chosen is not None,
         "has_global_qkv": chosen is not None and call.global_qkv is not None,
         "has_documents": segment_ids is not None,

@@ -13,8 +13,7 @@ import triton.language as tl
 from lfattn.kernels.triton.mask_tables import (
     GLOBALS,
     POSITIONS,
-    REALS,
-    count_within,
+    count_real,
     document_of,
     is_real,
     table,
@@ -71,7 +70,7 @@ def apply_mask(scores, tile):
 
 
 @triton.jit
-def band_rows(program, tile, dilation, config: tl.constexpr):
+def band_rows(program, tile, dilation, transposed: tl.constexpr, config: tl.constexpr):
     """Dilation is a dense band over each residue, so a tile holds every `dilation`-th token."""
     residue = tile % dilation
     remaining = tl.cdiv(program.sizes.seqlen - residue, dilation) - tile // dilation * config.tile_m
@@ -80,7 +79,8 @@ def band_rows(program, tile, dilation, config: tl.constexpr):
     position = first + tl.minimum(offsets, remaining - 1) * dilation
     last = first + (tl.minimum(remaining, config.tile_m) - 1) * dilation
     in_bounds = offsets < remaining
-    return Rows(position, in_bounds, in_bounds & is_real(program, position, config), first, last)
+    valid = in_bounds & is_real(program, position, transposed, config)
+    return Rows(position, in_bounds, valid, first, last)
 
 
 @triton.jit
@@ -138,9 +138,9 @@ def band_interval(program, position, dilation, transposed: tl.constexpr, config:
 
 
 @triton.jit
-def _has_real(program, rows, config: tl.constexpr):
+def _has_real(program, rows, transposed: tl.constexpr, config: tl.constexpr):
     if config.has_padding:
-        some = count_within(program, REALS, rows.first, rows.last) > 0
+        some = count_real(program, rows.first, rows.last, transposed) > 0
     else:
         some = rows.first >= 0
     return some
@@ -153,14 +153,14 @@ def _within(position, low, high):
 
 
 @triton.jit
-def _trimmed(program, columns):
+def _trimmed(program, columns, as_keys: tl.constexpr):
     """The columns' (first, last) without padding at one end, and whether any padding is left."""
     first, last, holes = columns.first, columns.last, columns.first < 0
     if first <= last:
-        reals = count_within(program, REALS, first, last)
-        if count_within(program, REALS, first, first + reals - 1) == reals:
+        reals = count_real(program, first, last, as_keys)
+        if count_real(program, first, first + reals - 1, as_keys) == reals:
             last = first + reals - 1
-        elif count_within(program, REALS, last - reals + 1, last) == reals:
+        elif count_real(program, last - reals + 1, last, as_keys) == reals:
             first += tl.cdiv(last - reals + 1 - first, columns.dilation) * columns.dilation
         else:
             holes = reals > 0
@@ -168,14 +168,24 @@ def _trimmed(program, columns):
 
 
 @triton.jit
-def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, config: tl.constexpr):
+def _loop(
+    step_fn: tl.constexpr,
+    state,
+    context,
+    program,
+    columns,
+    low,
+    high,
+    transposed: tl.constexpr,
+    config: tl.constexpr,
+):
     """Fold `step_fn(state, context, program, tile, config)` over the columns' tiles.
 
     `low` and `high` are each row's interval.
     """
     first, last, dilation = columns.first, columns.last, columns.dilation
     if config.has_padding:
-        first, last, holes = _trimmed(program, columns)
+        first, last, holes = _trimmed(program, columns, not transposed)
     count = tl.maximum((last - first + dilation) // dilation, 0)
 
     if config.has_padding:
@@ -183,7 +193,7 @@ def _loop(step_fn: tl.constexpr, state, context, program, columns, low, high, co
         for start in tl.range(0, tl.where(holes, count, 0), NARROW, num_stages=1):
             index = start + tl.arange(0, NARROW)
             position = first + tl.minimum(index, count - 1) * dilation
-            valid = (index < count) & is_real(program, position, config)
+            valid = (index < count) & is_real(program, position, not transposed, config)
             allowed = _within(tl.where(valid, position, -1), low, high)
             state = step_fn(
                 state, context, program, ColumnTile(position, valid, allowed, None), config
@@ -224,10 +234,10 @@ def loop_over_band(
     first, unmasked_high = band_interval(program, rows.first, dilation, transposed, config)
     unmasked_low, last = band_interval(program, rows.last, dilation, transposed, config)
     first += (rows.first - first) % dilation
-    last = tl.where(_has_real(program, rows, config), last, -1)
+    last = tl.where(_has_real(program, rows, transposed, config), last, -1)
     low, high = band_interval(program, rows.position, dilation, transposed, config)
     columns = Columns(first, last, dilation, unmasked_low, unmasked_high)
-    return _loop(step_fn, state, context, program, columns, low, high, config)
+    return _loop(step_fn, state, context, program, columns, low, high, transposed, config)
 
 
 @triton.jit
@@ -257,11 +267,11 @@ def loop_over_split(
             following = tl.min(tl.where(after_gap > first, after_gap, FAR))
             stop = tl.minimum(tl.max(tl.where(low < following, high, -1)), last)
             columns = Columns(first, stop, 1, unmasked_low, unmasked_high)
-            state = _loop(step_fn, state, context, program, columns, low, high, config)
+            state = _loop(step_fn, state, context, program, columns, low, high, transposed, config)
             first = following
     else:
         columns = Columns(first, last, 1, unmasked_low, unmasked_high)
-        state = _loop(step_fn, state, context, program, columns, low, high, config)
+        state = _loop(step_fn, state, context, program, columns, low, high, transposed, config)
     return state
 
 
@@ -284,7 +294,7 @@ def loop_over_globals(
     _, last = whole_interval(program, rows.last, transposed, config)
     start = tl.load(table(program, GLOBALS) + first)
     stop = tl.where(
-        _has_real(program, rows, config), tl.load(table(program, GLOBALS) + last + 1), 0
+        _has_real(program, rows, transposed, config), tl.load(table(program, GLOBALS) + last + 1), 0
     )
     low, high = whole_interval(program, rows.position, transposed, config)
     if band_dilation is not None:

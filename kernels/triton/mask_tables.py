@@ -1,6 +1,6 @@
 """One small kernel turns the token masks into tables, so that the host never reads them.
 
-Each example has five int32 tables of N + 1 entries, then the counters of `split`.
+Each example has six int32 tables of N + 1 entries, then the counters of `split`.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ GLOBALS = tl.constexpr(1)  # [i]: how many global tokens lie before position i
 POSITIONS = tl.constexpr(2)  # [r]: where the r-th global token lies
 DOCUMENT = tl.constexpr(3)  # [i]: the number of position i's document
 STARTS = tl.constexpr(4)  # [d]: where document d starts; N for the one after the last
-COUNTERS = tl.constexpr(5)
+KEYS = tl.constexpr(5)  # [i]: how many tokens that may be seen lie before position i
+COUNTERS = tl.constexpr(6)
 
 SCAN = 1024  # tokens in one step
 MAX_SPANS = 32  # programs for each example. Each reads the masks up to its own tokens.
@@ -31,6 +32,7 @@ class TableTensors(NamedTuple):
     attention_mask: Any = None
     global_attention_mask: Any = None
     segment_ids: Any = None
+    key_mask: Any = None
     tables: Any = None
 
 
@@ -53,9 +55,14 @@ def count_within(program, which: tl.constexpr, first, last):
 
 
 @triton.jit
-def is_real(program, position, config: tl.constexpr):
+def count_real(program, first, last, as_keys: tl.constexpr):
+    return count_within(program, KEYS if as_keys else REALS, first, last)
+
+
+@triton.jit
+def is_real(program, position, as_key: tl.constexpr, config: tl.constexpr):
     if config.has_padding:
-        real = count_within(program, REALS, position, position) > 0
+        real = count_real(program, position, position, as_key) > 0
     else:
         real = position >= 0
     return real
@@ -89,33 +96,38 @@ def _read(pointer, strides, batch, position, wanted):
 
 @triton.jit
 def _flags(pointers, strides, batch, position, stop):
-    """Whether each token before `stop` is real, is global, and begins a document."""
+    """Whether each token before `stop` is real, may be seen, is global, and begins a document."""
     p, s, in_bounds = pointers, strides, position < stop
     real, chosen, begins = in_bounds, position < 0, position < 0
     if p.attention_mask is not None:
         real = _read(p.attention_mask, s.attention_mask, batch, position, in_bounds) != 0
+    seen = real
+    if p.key_mask is not None:
+        seen = real & (_read(p.key_mask, s.key_mask, batch, position, in_bounds) != 0)
     if p.global_attention_mask is not None:
         marks = _read(p.global_attention_mask, s.global_attention_mask, batch, position, in_bounds)
-        chosen = real & (marks != 0)
+        chosen = seen & (marks != 0)
     if p.segment_ids is not None:
         ids = _read(p.segment_ids, s.segment_ids, batch, position, in_bounds)
         has_previous = in_bounds & (position > 0)
         previous = _read(p.segment_ids, s.segment_ids, batch, position - 1, has_previous)
         begins = in_bounds & ((ids != previous) | (position == 0))
-    return real, chosen, begins
+    return real, seen, chosen, begins
 
 
 @triton.jit
 def _counts_before(pointers, strides, batch, stop, step: tl.constexpr):
     """Each program counts for itself, which is quicker than waiting for the others."""
     reals = tl.zeros((step,), tl.int32)
-    globals_, documents = reals, reals
+    keys, globals_, documents = reals, reals, reals
     for start in range(0, stop, step):
-        real, chosen, begins = _flags(pointers, strides, batch, start + tl.arange(0, step), stop)
+        position = start + tl.arange(0, step)
+        real, seen, chosen, begins = _flags(pointers, strides, batch, position, stop)
         reals += real.to(tl.int32)
+        keys += seen.to(tl.int32)
         globals_ += chosen.to(tl.int32)
         documents += begins.to(tl.int32)
-    return tl.sum(reals), tl.sum(globals_), tl.sum(documents)
+    return tl.sum(reals), tl.sum(keys), tl.sum(globals_), tl.sum(documents)
 
 
 @triton.jit(do_not_specialize=["seqlen", "counters", "span"])
@@ -129,18 +141,23 @@ def tables_kernel(pointers, strides, seqlen, counters, span, scan: tl.constexpr)
     offsets = tl.arange(0, scan)
     if first == 0:
         tl.store(tables + REALS * pitch, 0)
+        tl.store(tables + KEYS * pitch, 0)
         tl.store(tables + GLOBALS * pitch, 0)
         for start in range(0, counters, scan):
             tl.store(tables + COUNTERS * pitch + start + offsets, 0, start + offsets < counters)
 
-    reals, globals_, documents = _counts_before(pointers, strides, batch, first, 4 * scan)
+    reals, keys, globals_, documents = _counts_before(pointers, strides, batch, first, 4 * scan)
     for start in range(first, stop, scan):
         position = start + offsets
         in_bounds = position < stop
-        real, chosen, begins = _flags(pointers, strides, batch, position, stop)
+        real, seen, chosen, begins = _flags(pointers, strides, batch, position, stop)
         counts = reals + tl.cumsum(real.to(tl.int32))
         tl.store(tables + REALS * pitch + position + 1, counts, in_bounds)
         reals = tl.max(counts)
+        if pointers.key_mask is not None:
+            counts = keys + tl.cumsum(seen.to(tl.int32))
+            keys = tl.max(counts)
+        tl.store(tables + KEYS * pitch + position + 1, counts, in_bounds)
         if pointers.global_attention_mask is not None:
             counts = globals_ + tl.cumsum(chosen.to(tl.int32))
             tl.store(tables + GLOBALS * pitch + position + 1, counts, in_bounds)

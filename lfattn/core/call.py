@@ -28,6 +28,15 @@ class Masks(NamedTuple):
     attention_mask: Tensor | None = None
     global_attention_mask: Tensor | None = None
     segment_ids: Tensor | None = None
+    key_mask: Tensor | None = None  # a token that it hides is still a query
+
+    @property
+    def real_keys(self) -> Tensor | None:
+        """Bool: the tokens that may be seen. Only those can be global."""
+        if self.attention_mask is None or self.key_mask is None:
+            given = self.attention_mask if self.key_mask is None else self.key_mask
+            return None if given is None else given.bool()
+        return self.attention_mask.bool() & self.key_mask.bool()
 
     def to(self, device: torch.device) -> Masks:
         return Masks(*[x if x is None or x.device == device else x.to(device) for x in self])

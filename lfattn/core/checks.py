@@ -153,6 +153,7 @@ def _check_mask(name: str, mask: Tensor, query: Tensor) -> None:
             "additive mask, `mask != 0` for ones and zeros.",
             "global_attention_mask": "Pass `mask != 0`, true at the global tokens.",
             "segment_ids": "Convert it with .long().",
+            "key_mask": "Pass true for the keys that may be seen: `mask == 0` for an additive one.",
         }[name]
         raise TypeError(f"{name} must be bool or integer, got {mask.dtype}. {fix}")
     batch, _, length, _ = query.shape

@@ -9,7 +9,7 @@ from lfattn.core.call import Masks
 
 
 class Globals(NamedTuple):
-    mask: Tensor  # (B, N) bool; never true at padding
+    mask: Tensor  # (B, N) bool; true only at tokens that may be seen
     rank: Tensor  # (B, N): how many there are up to and including each position
     positions: Tensor  # (B, G), G the most in any example: its global tokens in order, then others
 
@@ -20,7 +20,8 @@ class Documents(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    real: Tensor | None  # (B, N) bool
+    real: Tensor | None  # (B, N) bool: the queries
+    keys: Tensor | None  # (B, N) bool: those of them that may be seen
     globals: Globals | None  # None if no example has one
     documents: Documents | None
 
@@ -28,9 +29,11 @@ class Tokens(NamedTuple):
     def of(masks: Masks) -> "Tokens":
         """Reads the number of global tokens from the device."""
         real = None if masks.attention_mask is None else masks.attention_mask.bool()
+        keys = real if masks.key_mask is None else masks.real_keys
         return Tokens(
             real,
-            _globals(masks.global_attention_mask, real),
+            keys,
+            _globals(masks.global_attention_mask, keys),
             None if masks.segment_ids is None else documents(masks.segment_ids),
         )
 
@@ -44,10 +47,10 @@ def documents(segment_ids: Tensor) -> Documents:
     return Documents(first, last)
 
 
-def _globals(mask: Tensor | None, real: Tensor | None) -> Globals | None:
+def _globals(mask: Tensor | None, keys: Tensor | None) -> Globals | None:
     if mask is None:
         return None
-    mask = mask.bool() if real is None else mask.bool() & real
+    mask = mask.bool() if keys is None else mask.bool() & keys
     rank = mask.cumsum(1)
     most = int(rank[:, -1].max())
     if most == 0:

@@ -23,7 +23,7 @@ SIGNATURE = (
     "Tensor? global_key=None, Tensor? global_value=None, Tensor? bias=None, float? scale=None, "
     "float? softcap=None, float dropout_p=0.0, Tensor? seed=None, "
     "Tensor? bias_by_query=None, Tensor? bias_by_key=None, Tensor? bias_buckets=None, "
-    "SymInt first_example=0, SymInt first_head=0, SymInt first_token=0"
+    "SymInt first_example=0, SymInt first_head=0, SymInt first_token=0, Tensor? key_mask=None"
 )
 _UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool wants_bias"
 BACKWARD_SIGNATURE = f"{_UPSTREAM}, {SIGNATURE}"
@@ -57,12 +57,13 @@ class Arguments(NamedTuple):
     first_example: int = 0
     first_head: int = 0
     first_token: int = 0
+    key_mask: Tensor | None = None
 
     def call(self) -> Call:
         return Call(
             QKV(self.query, self.key, self.value),
             Pattern(self.left, self.right, tuple(self.dilation), self.causal, self.block),
-            Masks(self.attention_mask, self.global_attention_mask, self.segment_ids),
+            Masks(self.attention_mask, self.global_attention_mask, self.segment_ids, self.key_mask),
             _all_or_none(QKV, self.global_query, self.global_key, self.global_value),
             self.bias,
             self.scale,

@@ -23,6 +23,7 @@ class _Options(TypedDict, total=False):
     attention_mask: Tensor | None
     global_attention_mask: Tensor | None
     segment_ids: Tensor | None
+    key_mask: Tensor | None
     global_qkv: Sequence[Tensor] | None
     bias: Tensor | ContentBias | None
     scale: float | None
@@ -66,6 +67,7 @@ def sliding_window(
     attention_mask: Tensor | None = None,
     global_attention_mask: Tensor | None = None,
     segment_ids: Tensor | None = None,
+    key_mask: Tensor | None = None,
     global_qkv: Sequence[Tensor] | None = None,
     bias: Tensor | ContentBias | None = None,
     scale: float | None = None,
@@ -87,6 +89,8 @@ def sliding_window(
         global_attention_mask: (B, N) bool or integer, nonzero at the tokens that see, and are
             seen by, their whole document.
         segment_ids: (B, N) integer. Each run of equal ids is one document.
+        key_mask: (B, N) bool or integer, zero at the tokens that no query sees. Unlike padding,
+            they still get an output.
         global_qkv: a second (query, key, value), used for the rows of global tokens.
         bias: (H, 2R + 1), added to each score at column `clamp(j - i, -R, R) + R`. Or a
             `ContentBias`.
@@ -103,7 +107,7 @@ def sliding_window(
         _check_numbers(scale, softcap, dropout_p)
         content, table = (bias, None) if isinstance(bias, ContentBias) else (None, bias)
         qkv, special = QKV(query, key, value), _three(global_qkv)
-        masks = Masks(attention_mask, global_attention_mask, segment_ids)
+        masks = Masks(attention_mask, global_attention_mask, segment_ids, key_mask)
         _check_tensors(qkv, masks, special, table)
         pattern = Pattern.parse(window, dilation, causal, block)
         dropout = Dropout(dropout_p, draw_seed(query.device)) if dropout_p != 0 else None
@@ -125,26 +129,29 @@ def sliding_window(
 
 def compute(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, from the registered op."""
-    op, query, dropout = forward_op, call.qkv.query, call.dropout
+    op, query, masks, dropout = forward_op, call.qkv.query, call.masks, call.dropout
     if torch.compiler.is_dynamo_compiling():
         if hasattr(query, "device_mesh"):
             # Each rank compiles its own code for a DTensor, but torch's disk cache is keyed without
             # the rank, and would hand one rank another's. This dead node puts the rank in the key.
             torch.empty(0, torch.distributed.get_rank())
-        elif call.masks.global_attention_mask is not None or call.content is not None:
+        elif masks.global_attention_mask is not None or call.content is not None:
             from lfattn.ops.uncaptured import op_for
 
             op = op_for(query, call.qkv.value)
     result: tuple[Tensor, Tensor] = op(
         *call.qkv,
         *call.pattern,
-        *call.masks,
+        masks.attention_mask,
+        masks.global_attention_mask,
+        masks.segment_ids,
         *(call.global_qkv or (None, None, None)),
         call.bias,
         call.scale,
         call.softcap,
         *((0.0, None) if dropout is None else (dropout.p, dropout.seed)),
-        *(call.content or ()),
+        *(call.content or (None, None, None)),
+        *(() if masks.key_mask is None else (0, 0, 0, masks.key_mask)),
     )
     return result
 

@@ -80,7 +80,7 @@ def fold_limit(query: Tensor) -> int:
 def row_weights(call: Call, rows: Slots, products: Tensor) -> Tensor:
     """From `scale * q . k` to weights after dropout, both (B, H, G, N)."""
     batch, heads, _, length = products.shape
-    device, (real, _, segment_ids) = products.device, call.masks
+    device, real, segment_ids = products.device, call.masks.attention_mask, call.masks.segment_ids
     i, j = rows.positions[:, :, None], torch.arange(length, device=device)
     scores = products.to(call.accumulate_dtype)
     if call.softcap is not None:
@@ -134,7 +134,8 @@ def fold_if_few(call: Call, out: Tensor, linears: Linears) -> Tensor:
     tables = [] if call.bias is None else [call.bias]
     p, seed = (0.0, None) if call.dropout is None else (call.dropout.p, call.dropout.seed)
     options = (call.pattern.causal, call.score_scale, call.softcap, p)
-    found: Tensor = _op([out, hidden, *weights, *biases, *tables], *call.masks, seed, *options)
+    masks = call.masks.attention_mask, call.masks.global_attention_mask, call.masks.segment_ids
+    found: Tensor = _op([out, hidden, *weights, *biases, *tables], *masks, seed, *options)
     return found
 
 

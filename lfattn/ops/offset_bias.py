@@ -47,10 +47,12 @@ class PairBias:
 
     def attend(self, call: Call, reach: int) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp. The op takes the band, and torch the global tokens."""
-        (query, key, value), (real, is_global, segments) = call.qkv, call.masks
+        (query, key, value), (real, is_global, segments, _) = call.qkv, call.masks
         assert is_global is not None
-        is_real = torch.ones_like(is_global) if real is None else real
-        is_global = is_global & is_real
+        is_real, is_key = (
+            torch.ones_like(is_global) if x is None else x for x in (real, call.masks.real_keys)
+        )
+        is_global = is_global & is_key
         # Those that are global in any example. The first is there so that some are.
         at = (is_global.any(0) | (self.index == 0)).nonzero()[:, 0]
         if torch.compiler.is_compiling():
@@ -74,7 +76,7 @@ class PairBias:
         out, lse = weights[..., :1] * out + added, columns.logsumexp(3)
 
         bias = self._once("rows", lambda: self.between(at[:, None], self.index[None]))
-        rows = scores(query[:, :, at], key, bias, seen.mT)
+        rows = scores(query[:, :, at], key, bias, seen.mT & is_key[:, None])
         whole = nn.functional.dropout(rows.softmax(3).to(out.dtype), share) @ value
         is_row = is_global[:, None, at]
         out = out.index_copy(2, at, whole.where(is_row[..., None], out[:, :, at]))

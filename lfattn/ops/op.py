@@ -119,7 +119,7 @@ def _differentiate(
 def _refuse_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
         "lfattn::sliding_window has no second derivative. Detach its gradients, or use "
-        "attention written in plain PyTorch for this term."
+        'attention written in plain PyTorch, such as attn_implementation="eager", for this term.'
     )
 
 

@@ -51,7 +51,7 @@ def with_square(call: Call, copies: Copies | None = None) -> tuple[Tensor, Tenso
 
 
 def with_band(call: Call, copies: Copies | None = None) -> tuple[Tensor, Banded]:
-    """In linear memory. For calls with no bias, cap, causality or shared key heads."""
+    """In linear memory. For calls with no bias, cap, causality, key mask or shared key heads."""
     check_call(call)
     (query, key, value), pattern = call.qkv, call.pattern
     left, right, dilation, block = pattern.left, pattern.right, pattern.dilation, pattern.block
@@ -63,8 +63,7 @@ def with_band(call: Call, copies: Copies | None = None) -> tuple[Tensor, Banded]
         )
     if left + right >= length:
         _check_size(batch, heads, length, left + right + 1, "Patch it with a narrower window")
-    real, is_global, document = dense.tokens(call)
-    is_global = is_global & real
+    real, _, is_global, document = dense.tokens(call)
     masks = call.masks._replace(global_attention_mask=is_global)
     rows = Slots.of(masks, most_in_an_example(masks))
     count, device = rows.positions.shape[1], query.device
@@ -139,7 +138,7 @@ def _merged(
 
 def _values(call: Call, value: Tensor) -> Tensor:
     """One for each query head, and zero at padding: a weight of zero would not hide a NaN."""
-    value = value.where(dense.tokens(call).real[:, None, :, None], 0)
+    value = value.where(dense.tokens(call).is_key[:, None, :, None], 0)
     return value.repeat_interleave(call.qkv.query.shape[1] // value.shape[1], 1)
 
 

@@ -29,6 +29,7 @@ def plot_pattern(
     attention_mask: Any = None,
     global_attention_mask: Any = None,
     segment_ids: Any = None,
+    key_mask: Any = None,
     head: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -50,7 +51,7 @@ def plot_pattern(
     if as_integer("head", head) < 0 or 1 < heads <= head:
         raise ValueError(f"head is {head}, but dilation has {heads} entries. Count from 0.")
     pattern = pattern._replace(dilation=(pattern.dilation[head % heads],))
-    masks = Masks(*map(_example, (attention_mask, global_attention_mask, segment_ids)))
+    masks = Masks(*map(_example, (attention_mask, global_attention_mask, segment_ids, key_mask)))
     tokens = torch.empty(1, 1, length, 1, device="cpu")
     call = Call(QKV(tokens, tokens, tokens), pattern, masks)
     check_call(call)

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.content_bias import ContentGradient
-from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, PADDING, Variant
+from lfattn.kernels.tvm.cpu.interface import BACKWARD_PANEL, GLOBAL, ORDINARY, Variant
 from lfattn.kernels.tvm.cpu.schedule import TILE_N, KeyTile, Panel, Schedule, Tile
 from lfattn.kernels.tvm.cpu.scores import Scorer
 from lfattn.kernels.tvm.cpu.simd import Simd
@@ -81,7 +81,8 @@ class KeyGradient:
         with loop(section.begin, section.end) as token:
             row = self.section_acc.at(let((token - section.begin) * self.stride))
             # A register tile that ran over onto padding added zeros, or a real query's NaN.
-            with when(self.schedule.arguments.token_kind(section.batch, token) == PADDING):
+            kind = self.schedule.arguments.token_kind(section.batch, token)
+            with when(kind & (ORDINARY | GLOBAL) == 0):
                 self.simd.fill(row, self.stride, 0.0)
             self.packer.write(self.tensor, (section.batch, section.head, token), row)
 

@@ -15,6 +15,7 @@ from lfattn.kernels.tvm.cpu import launch, library, pages, threads
 from lfattn.kernels.tvm.cpu.interface import (
     BAND_TILE,
     GLOBAL,
+    HIDDEN,
     ORDINARY,
     ContentGradients,
     ContentInputs,
@@ -140,10 +141,7 @@ def _merge(inputs: Inputs, target: Tensor, partial: Tensor, lse: Any, partial_ls
 def _inputs(call: Call, tokens: Tokens, task_heads: int, backward: bool) -> Inputs:
     batch, heads, length, _ = call.qkv.query.shape
     pattern, found, dropout = call.pattern, tokens.globals, call.dropout
-    kinds = None if tokens.real is None else tokens.real.to(torch.uint8)
-    if found is not None:
-        kinds = found.mask.to(torch.uint8).add_(1 if kinds is None else kinds)
-    documents = tokens.documents
+    kinds, documents = _kinds(tokens), tokens.documents
     max_splits = _max_splits(length, batch * task_heads, found)
     query, key, value = map(readable, call.qkv)
     return Inputs(
@@ -173,6 +171,17 @@ def _inputs(call: Call, tokens: Tokens, task_heads: int, backward: bool) -> Inpu
         row_kinds=ORDINARY,
         split_length=launch.split_length(call, batch * task_heads, backward, max_splits),
     )
+
+
+def _kinds(tokens: Tokens) -> Tensor | None:
+    """None if all are ordinary."""
+    kinds = None if tokens.keys is None else tokens.keys.to(torch.uint8)
+    if kinds is not None and tokens.keys is not tokens.real:
+        is_hidden = kinds == 0 if tokens.real is None else tokens.real > kinds
+        kinds.masked_fill_(is_hidden, HIDDEN)
+    if tokens.globals is None:
+        return kinds
+    return tokens.globals.mask.to(torch.uint8).add_(1 if kinds is None else kinds)
 
 
 def _launches(call: Call, inputs: Inputs) -> list[Inputs]:

@@ -12,7 +12,8 @@ Every pattern comes down to a sorted list of keys, and for each row a range of p
     global      the real tokens                              the document
 
 With window (2, 2) and dilation 3, row 10 has the list 1, 4, 7, ... and the range 4 to 16.
-Padding is in no list, so it is never read. Only the keys near a range's ends need a mask.
+Padding and hidden keys are in no list, so they are never read. Only the keys near a range's ends
+need a mask.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from typing import NamedTuple
 from lfattn.kernels.tvm import ir
 from lfattn.kernels.tvm.cpu.arguments import Arguments, Task
 from lfattn.kernels.tvm.cpu.cache_lines import odd_stride, prefetch_row
-from lfattn.kernels.tvm.cpu.interface import GLOBAL, NARROW_ROWS, ORDINARY, PADDING
+from lfattn.kernels.tvm.cpu.interface import GLOBAL, HIDDEN, NARROW_ROWS, ORDINARY
 from lfattn.kernels.tvm.cpu.packing import Packer
 from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, i32, i64, let, loop, when
 
@@ -230,7 +231,7 @@ class Schedule:
         with loop(panel.count) as r:
             position = self._position(task, let(panel.first + r * panel.dilation), panel.is_global)
             self.row_position[r] = i32(position)
-            ordinary = self.arguments.token_kind(task.batch, position) == ORDINARY
+            ordinary = self.arguments.token_kind(task.batch, position) & (ORDINARY | HIDDEN) != 0
             self.row_valid[r] = i32(ir.any_of(panel.is_global, ordinary))
         with loop(panel.count, ir.ceil_div(panel.count, self.tile_m) * self.tile_m) as r:
             self.row_position[r], self.row_valid[r] = i32(0), i32(0)
@@ -271,8 +272,8 @@ class Schedule:
         with loop(slots) as slot:
             position = self._position(task, let(first + slot * dilation), is_global)
             kind = let(self.arguments.token_kind(task.batch, position))
-            any_real = ir.all_of(panel.is_global, kind != PADDING)
-            with when(ir.any_of(is_global, kind == ORDINARY, any_real)):
+            among_all = ir.all_of(panel.is_global, kind == GLOBAL)
+            with when(ir.any_of(is_global, kind == ORDINARY, among_all)):
                 self.key_position[found.value] = i32(position)
                 self.key_slot[found.value] = i32(slot)
                 found.value += 1

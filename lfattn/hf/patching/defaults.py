@@ -15,7 +15,7 @@ from lfattn.hf.runtime.subclass import Inputs
 
 WINDOW = 512
 _NARROW_WINDOW = 128
-_WIDEST_BALANCED = 248  # head size
+_WIDEST_BALANCED = 255  # head size
 _CHOSEN = (
     "window",
     "global_tokens",

@@ -16,7 +16,7 @@ from lfattn.hf.runtime.settings import Settings
 
 def log_ratios(masks: Masks, settings: Settings) -> Tensor | None:
     """By row. They are 0 in a document that fits."""
-    real, is_global, segments = masks
+    real, is_global, segments, _ = masks
     if is_global is None:
         return None
     assert settings.full_length is not None and isinstance(settings.window, int)
@@ -40,6 +40,6 @@ def balanced(call: Call, ratios: Tensor) -> Call:
     if is_global is None or not score_terms.can_add(call):
         raise ValueError(
             "The balance can't be kept with tensor parallelism, capped scores or heads of over "
-            "248 dimensions. Patch the model with balance=False."
+            "255 dimensions. Patch the model with balance=False."
         )
     return score_terms.added(call, ratios / call.score_scale, is_global)

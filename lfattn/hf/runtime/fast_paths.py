@@ -53,7 +53,7 @@ def has_faster_kernel(query: Tensor) -> bool:
 
 def sdpa(call: Call, dropout: float) -> Tensor:
     """For a call whose window covers the input. A causal one must have no padding."""
-    (query, key, value), real, table = call.qkv, call.masks.attention_mask, call.bias
+    (query, key, value), real, table = call.qkv, call.masks.real_keys, call.bias
     mask = None if real is None else real[:, None, None]
     if table is not None:
         length, middle = query.shape[2], table.shape[1] // 2

@@ -46,7 +46,7 @@ def plan(
     is_used, is_kept = slots <= first_copy[:, -1:], kept.gather(1, source) == slots
     copies = Copies(source, kept, is_kept)
 
-    real, is_global, segments = (x if x is None else spread(x, copies) for x in layout.masks)
+    real, is_global, segments, _ = (x if x is None else spread(x, copies) for x in layout.masks)
     real = is_used if real is None else real & is_used
     if is_global is not None:
         real, is_global = real & (is_kept | ~is_global), is_global & is_kept

@@ -63,13 +63,13 @@ def isolated(call: Call) -> tuple[Call, Tensor | None]:
 
     So those that aren't finite are taken out. Also returns, by token, whether its document had one.
     """
-    value, (real, _, segments) = call.qkv.value, call.masks
+    value, segments = call.qkv.value, call.masks.segment_ids
     if hasattr(value, "device_mesh") or segments is None:
         return call, None
     if can_read(value) and not on_gpu(value) and value.sum(dtype=torch.float32).isfinite():
         return call, None
     is_bad = ~value.sum((1, 3), dtype=torch.float32).isfinite()
-    documents = Documents(is_bad, real, numbered(segments))
+    documents = Documents(is_bad, call.masks.real_keys, numbered(segments))
     return call._replace(qkv=finite(call.qkv)), documents.last(is_bad & documents.real) >= 0
 
 

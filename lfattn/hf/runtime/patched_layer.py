@@ -10,7 +10,7 @@ from lfattn.core.call import QKV, Call, ContentBias
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.dependencies import changed
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime import balance, fast_paths, input_checks, packing, padding, score_terms
+from lfattn.hf.runtime import balance, fast_paths, input_checks, packing, padding
 from lfattn.hf.runtime.call import CALLS, EncoderCall, current_call
 from lfattn.hf.runtime.input_checks import OtherAttentionError, is_known
 from lfattn.hf.runtime.masks import Layout, clamped
@@ -108,8 +108,7 @@ class PatchedLayer:
         real, square = masks.attention_mask, None
         if is_known(layout.fits == 0) or family.banded or call.across_ranks is not None:
             real = None  # padding keeps the op's zeros
-        asks = real is not None and not family.averages_padding and score_terms.can_add(op_call)
-        if real is not None and asks:
+        if real is not None and not family.averages_padding and special is None:
             op_call = padding.asking(op_call, real, layout.fits)
         if call.wants_weights:
             out, lse, square = weights.with_square(op_call, call.copies)
@@ -117,9 +116,7 @@ class PatchedLayer:
             out, lse = apart.attend(op_call, reach)
         else:
             out, lse = (call.across_ranks or compute)(op_call)
-        if asks:
-            out = padding.without_blind_rows(out, lse, op_call)
-        elif real is not None and family.averages_padding:
+        if real is not None and family.averages_padding:
             out = padding.averaged(out, value, real, layout.fits)
         return packing.respoilt(out, spoilt), lse, square
 

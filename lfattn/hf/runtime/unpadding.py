@@ -19,7 +19,7 @@ _BY_TOKEN = {"position_embeddings": 1, "position_ids": 1}
 
 def plan(masks: Masks) -> Unpadded | None:
     """Padding within a document stays, and stays masked, since it sets distances."""
-    real, is_global, segments = masks
+    real, is_global, segments, _ = masks
     if real is None or not (can_read(real) or torch.compiler.is_compiling()):
         return None
     documents = Documents(real, real, segments)

@@ -59,6 +59,8 @@ class _Attention:
     def __init__(self, op: Builder, call: Call) -> None:
         self.op, self.call = op, call
         self.pattern = call.pattern.clamped(MAX_LENGTH)
+        shown = call.masks.key_mask
+        self.is_shown = None if shown is None else op.input(shown).reshape(-1).to(BOOL)
         self.qkv = self._projections(call.qkv)
         self.global_qkv = self._projections(call.global_qkv) if call.global_qkv else self.qkv
         out_dtype = op.input(call.qkv.query).value.dtype
@@ -73,6 +75,9 @@ class _Attention:
             self.scale = self._number(call.scale)
         self.zero, self.hidden = self._number(0), self._number(-math.inf)
         self.is_ordinary, self.is_global, self.document = self._masks()
+        if call.content is not None:
+            by_query, by_key, buckets = map(op.input, call.content)
+            self.content = by_query, self._without_hidden(by_key, 1), buckets
 
     def whole_batch(self) -> tuple[Symbol, Symbol]:
         op, dilations = self.op, self.pattern.dilation
@@ -97,6 +102,7 @@ class _Attention:
         globals_matter = self.call.global_qkv is not None or not self.pattern.covers(MAX_LENGTH)
         if masks.global_attention_mask is not None and globals_matter:
             is_global = op.input(masks.global_attention_mask).reshape(-1).to(BOOL) & is_real
+            is_global = is_global if self.is_shown is None else is_global & self.is_shown
         if masks.segment_ids is not None:
             ids = op.input(masks.segment_ids).reshape(-1).to(INT64)
             document = op.CumSum((~ids.equals(ids[op.Max(tokens - 1, 0)])).to(INT64), 0)
@@ -221,6 +227,8 @@ class _Attention:
             rules.append(document[tile.i].unsqueeze(1).equals(document[tile.j]))
         if self.pattern.causal:
             rules.append(tile.j <= tile.i.unsqueeze(1))
+        if self.is_shown is not None:
+            rules.append(self.is_shown[tile.j])
         if rules:
             # One addition to all heads is several times as fast as a Where on each.
             seen = functools.reduce(operator.and_, rules)
@@ -232,7 +240,7 @@ class _Attention:
         # The sum is 1 or NaN. OpenVINO's ReduceMax gives no NaN, nor the -inf of an empty row.
         largest = op.ReduceMax(weights, [2]) / op.ReduceSum(weights, [2])
         lse = op.ReduceMax(scores, [2]) - op.Log(largest)
-        if biases:  # Each query sees itself, so only a bias can leave it no key.
+        if biases or self.is_shown is not None:  # or else each query sees at least itself
             is_empty = op.ReduceMin(scores.equals(self.hidden).to(ir.DataType.UINT8), [2]).to(BOOL)
             out, lse = op.Where(is_empty, self.zero, out), op.Where(is_empty, self.hidden, lse)
         return _Result(out.permute(1, 0, 2), op.Squeeze(lse, [2]).permute(1, 0))
@@ -250,7 +258,7 @@ class _Attention:
             table = op.input(call.bias)[tile.heads].to(self.dtype).permute(1, 0)
             terms.append(table[columns(table.size(0))].permute(2, 0, 1))
         if call.content is not None:
-            by_query, by_key, buckets = map(op.input, call.content)
+            by_query, by_key, buckets = self.content
             # A runtime refuses an index past the end, but would count a negative one backwards.
             buckets = op.Where(buckets < 0, by_query.size(3), buckets)
             bucket = buckets[columns(buckets.size(0))]
@@ -272,11 +280,18 @@ class _Attention:
 
     def _projections(self, qkv: QKV) -> _Projections:
         def rows(x: Symbol) -> _Flattened:
-            # Nothing else reads `x`: `optimize_model` drops a model's transposition with this one.
-            x = x.permute(0, 2, 1, 3)
             return _Flattened(x.reshape(-1, x.size(3)), [x.size(axis) for axis in range(4)])
 
-        return _Projections(*(rows(self.op.input(x)) for x in qkv))
+        # Nothing else reads them: `optimize_model` drops a model's transposition with this one.
+        query, key, value = (self.op.input(x).permute(0, 2, 1, 3) for x in qkv)
+        return _Projections(rows(query), *(rows(self._without_hidden(x, 2)) for x in (key, value)))
+
+    def _without_hidden(self, x: Symbol, heads_axis: int) -> Symbol:
+        """Hidden keys stay in the lists, since they are queries. A weight of 0 hides no NaN."""
+        if (shown := self.call.masks.key_mask) is None:
+            return x
+        is_shown = self.op.input(shown).to(BOOL).unsqueeze(heads_axis).unsqueeze(3)
+        return self.op.Where(is_shown, x, self.op.CastLike(0, x))
 
     def _gather(self, rows: _Flattened, tile: _QueryTile, tokens: Symbol) -> Symbol:
         """(heads, tokens, D). A key head is read once for each query head that shares it."""

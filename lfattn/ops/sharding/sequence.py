@@ -80,24 +80,23 @@ class Slice:
         self.call = call._replace(pattern=call.pattern.clamped(ranks.length))
 
         shape = (len(arguments.query), len(self.positions))
-        real, is_global, segment_ids = call.masks
-        real = (
-            torch.ones(shape, dtype=torch.bool, device=self.device) if real is None else real != 0
-        )
+        real, is_global, segment_ids, _ = call.masks
+        everyone = torch.ones(shape, dtype=torch.bool, device=self.device)
+        real, keys = (everyone if x is None else x != 0 for x in (real, call.masks.real_keys))
         if call.global_qkv is None and self.call.pattern.covers(ranks.length):
             is_global = None  # the band holds all that they would add
         self.halo = self.globals = None
         if len(arguments.query) and ranks.length:
             self.halo = halo_route(self.group, self.call.pattern, ranks.length, self.device)
             if is_global is not None:
-                self.globals = global_route(self.group, (is_global != 0) & real)
-        is_global = torch.zeros_like(real) if is_global is None else (is_global != 0) & real
+                self.globals = global_route(self.group, (is_global != 0) & keys)
+        is_global = torch.zeros_like(real) if is_global is None else (is_global != 0) & keys
 
         position = torch.arange(len(self.positions), device=self.device) + self.positions.start
         document = position * 0 if segment_ids is None else self._documents(segment_ids.long())
-        self.real, self.ordinary, self.special = (
+        self.keys, self.ordinary_keys, self.ordinary_rows, self.special = (
             Tags(*(x.expand(shape)[:, None] for x in (position, document, live)))
-            for live in (real, real & ~is_global, is_global)
+            for live in (keys, keys & ~is_global, real & ~is_global, is_global)
         )
 
     def forward(self) -> Result:
@@ -161,7 +160,7 @@ class Slice:
         if upstream is not None and upstream.grad_lse is None and self.globals is not None:
             # Another rank may have one, and all must send the same fields.
             upstream = upstream._replace(grad_lse=torch.zeros_like(upstream.result.lse))
-        halo = send(self.halo, TaggedKeys(self.ordinary, self.inputs.keys))
+        halo = send(self.halo, TaggedKeys(self.ordinary_keys, self.inputs.keys))
         columns = TaggedKeys(self.special, self.inputs.keys)
         rows = TaggedQueries(self.special, self.inputs.global_queries)
         return _Visitors(halo, *send(self.globals, (columns, rows, upstream)))
@@ -178,8 +177,8 @@ class Slice:
             overlap(x, reached) for x in (range(mine.start), range(mine.stop, self.ranks.length))
         ]
         band = list(band_regions(call, mine[chunk.start : chunk.stop], halo))
-        rows = part_of(TaggedQueries(self.ordinary, self.inputs.queries), chunk)
-        columns = part_of(TaggedKeys(self.real, self.inputs.keys_for_global_rows), chunk)
+        rows = part_of(TaggedQueries(self.ordinary_rows, self.inputs.queries), chunk)
+        columns = part_of(TaggedKeys(self.keys, self.inputs.keys_for_global_rows), chunk)
         return (
             Crossing(call, rows, visitors.halo, band),
             Crossing(call, rows, visitors.global_columns, full_regions(call, len(chunk), count)),

@@ -23,6 +23,7 @@ CASES = {
         group=2,
         dilation=(1, 1, 2, 3),
         padding_share=0.05,
+        hidden_share=0.05,
         document_share=0.003,
         global_qkv=True,
         bias_reach=20,
