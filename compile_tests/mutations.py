@@ -30,7 +30,7 @@ PARTS = {
             "= ~self.tokens.globals.mask",
             "= self.tokens.globals.mask | True",
         ),
-        ("padding ignored", "backends/common/partition.py", "else others & real", "else others"),
+        ("padding ignored", "backends/common/partition.py", "else others & live", "else others"),
     ),
     "tvm cpu": (
         [_OP, "-k", "tvm and not cuda"],
@@ -219,8 +219,8 @@ PARTS = {
         (
             "packed documents joined",
             "lfattn/hf/attention/window_mask.py",
-            "Masks(real, segment_ids=reading.segment_ids)",
-            "Masks(real)",
+            "segment_ids=reading.segment_ids, ",
+            "",
         ),
         (
             "a cache's padding read from its start",
@@ -229,10 +229,16 @@ PARTS = {
             "real[:, : end - start]",
         ),
         (
-            "cross-attention taken for self-attention",
+            "padding left out as a query",
+            "lfattn/hf/attention/window_mask.py",
+            "key_mask=real",
+            "attention_mask=real",
+        ),
+        (
+            "a change to the mask lost",
             "lfattn/hf/attention/window_layer.py",
-            "_parameters(kind) <= _OF_ONE_SEQUENCE",
-            "True",
+            "mask.tensor is not None",
+            "False",
         ),
         (
             "a causal mask left out for Gemma 4",

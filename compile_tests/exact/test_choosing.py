@@ -128,7 +128,7 @@ def test_describe_says_what_a_long_input_runs_on(model_type):
 def test_describe_prints_a_table():
     kinds = ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"]
     model = both("gemma2", num_hidden_layers=4, layer_types=kinds)[0]
-    assert re.search(r"layers 0-1, 3 +\| -7 to \+0 +\| yes", str(lfattn.describe(model)))
+    assert re.search(r"self_attn +\| 0-1, 3 +\| -7 to \+0 +\| yes", str(lfattn.describe(model)))
     assert "No layer runs on the op" in str(lfattn.describe(both("llama")[0]))
 
 

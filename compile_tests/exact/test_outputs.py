@@ -9,7 +9,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from transformers import DynamicCache, StaticCache, masking_utils
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+    DynamicCache,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StaticCache,
+    masking_utils,
+)
 
 import lfattn
 from compile_tests.models.sweep import NoSquares
@@ -86,7 +95,35 @@ def test_any_window_padding_packing_and_cache(prompt):
         found = read(ours, cache, pieces, inputs)
     assert_close(found[real], read(eager, cache, pieces, inputs)[real], **CLOSE)
     assert found.isfinite().all()
+    if model_type != "gemma2":  # whose cap only eager has, which averages a row with no key
+        eager.set_attn_implementation("eager" if model_type == "gpt_oss" else "sdpa")
+        assert_close(found, read(eager, cache, pieces, inputs), **CLOSE)
     assert calls or pieces[0] <= 13  # which the window may cover
+
+
+@pytest.mark.parametrize(
+    "model_type, auto, padded",
+    [
+        ("modernbert", AutoModelForQuestionAnswering, slice(-30, None)),
+        ("modernbert", AutoModelForSequenceClassification, slice(3)),
+        ("mistral", AutoModelForCausalLM, slice(100, 104)),
+    ],
+)
+def test_a_head_that_reads_padding(model_type, auto, padded):
+    """A reader's softmax spans it, a pooler takes it first, and it predicts the next token."""
+    ours, stock = both(model_type, auto)
+    stock.set_attn_implementation("sdpa")
+    inputs = tokens(LONG)
+    inputs["attention_mask"][:, padded] = 0
+    with op_calls() as calls:
+        found, expected = (x(**inputs)[0] for x in (ours, stock))
+    assert calls
+    assert_close(found, expected, **CLOSE)
+    grads = (
+        torch.autograd.grad(out.square().mean(), x.get_input_embeddings().weight)
+        for out, x in ((found, ours), (expected, stock))
+    )
+    assert_close(*grads, **CLOSE)
 
 
 @pytest.mark.parametrize("model_type", KINDS)
@@ -97,6 +134,18 @@ def test_nothing_is_n_by_n(model_type):
     with NoSquares(LONG), op_calls() as calls:
         ours(**inputs)[0].sum().backward()
     assert windows(calls)
+
+
+def test_gemma_4s_layers_that_share_their_keys():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    ours, eager = both(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds
+    )
+    ids = tokens(LONG)["input_ids"]
+    with NoSquares(LONG), op_calls() as calls:
+        found = ours(ids)[0]
+    assert len(windows(calls)) == 2
+    assert_close(found, eager(ids)[0], **CLOSE)
 
 
 def test_the_pattern_is_the_masks_and_not_a_keywords():
@@ -176,12 +225,53 @@ def test_a_model_that_computes_with_its_mask_gets_stocks():
         lambda x: x[:, :, -3:, :],
         lambda x: x[..., 3:9],
         lambda x: x == 0,
+        lambda x: 2 * x,
+        lambda x: x < 0,
         lambda x: x.to(torch.float64),
         lambda x: x.squeeze(1),
     ):
         assert torch.equal(use(found), use(expected))
-    with pytest.raises(AttributeError, match="fill_"):
-        found.fill_(0)
+
+
+def test_a_change_to_the_mask_counts():
+    def hide(module, arguments, keywords):
+        keywords["attention_mask"][:, :, 50:][..., 45:50] = False
+
+    ours, stock = both("mistral")
+    stock.set_attn_implementation("sdpa")
+    inputs = tokens(LONG)
+    unchanged = stock(**inputs)[0]
+    for model in (ours, stock):
+        model.layers[0].register_forward_pre_hook(hide, with_kwargs=True)
+    assert torch.equal(ours(**inputs)[0], stock(**inputs)[0])
+    assert not torch.allclose(ours(**inputs)[0], unchanged, **CLOSE)
+
+
+def test_a_short_input_follows_its_mask_where_the_module_says_otherwise():
+    """This model's mask is causal, and its attention modules say that they aren't."""
+    ours, eager = (tiny("gemma3", implementation=name) for name in ("lfattn", "eager"))
+    ids = tokens(12)["input_ids"]
+    assert_close(ours(ids)[0], eager(ids)[0], **CLOSE)
+
+
+class OwnConfig(PreTrainedConfig):
+    sliding_window = WINDOW
+
+
+class OwnAttentionOrSdpa(PreTrainedModel):
+    config_class, _supports_sdpa = OwnConfig, True
+
+    def forward(self, x):
+        mask = masking_utils.create_sliding_window_causal_mask(self.config, x, None, None)
+        return (x[:, None] @ x[:, None].mT + mask).softmax(3)
+
+
+def test_someones_own_model_off_the_interface_gets_eagers_mask():
+    x = torch.randn(2, LONG, 4)
+    found, expected = (
+        OwnAttentionOrSdpa(OwnConfig(attn_implementation=name))(x) for name in ("lfattn", "eager")
+    )
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss", "modernbert", "llama"])

@@ -10,9 +10,6 @@ import transformers
 from compile_tests.support.models import VOCABULARY, builder, class_of, shrunk
 from compile_tests.support.windowed import LONG, WINDOW, windowed_config
 
-# With padding on this side, stock's real tokens read what attention gave the padded ones.
-READS_PADDING = {"blt": "left", "kolibri1_1": "right"}
-
 
 def entry_for(by_pattern, model_type, default=None):
     return next((x for name, x in by_pattern.items() if re.fullmatch(name, model_type)), default)
@@ -54,8 +51,6 @@ def inputs_for(model_type, model):
     config, names = model.config, list(inspect.signature(model.forward).parameters)
     real = torch.ones(2, LONG, dtype=torch.long)
     real[0, -19:] = real[1, :13] = 0
-    if side := READS_PADDING.get(model_type):
-        real[["right", "left"].index(side)] = 1
     ids = torch.randint(7, VOCABULARY, real.shape)
 
     def frames(width):

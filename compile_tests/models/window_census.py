@@ -24,7 +24,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 import lfattn
 from compile_tests.models import census
-from compile_tests.models.window_cases import READS_PADDING, entry_for, inputs_for, model_for
+from compile_tests.models.window_cases import entry_for, inputs_for, model_for
 from compile_tests.support.models import loud
 from compile_tests.support.windowed import WINDOW, both, op_calls
 
@@ -71,6 +71,8 @@ _STOCKS_WAY = {
 }
 # Its eager attention reads an additive mask as a boolean one, and so inverts it.
 _EAGER_IS_WRONG = ["nemotron_asr_streaming_encoder"]
+# These read padding that sees no key, to which eager gives the mean of all values, later ones too.
+_EAGER_IS_WRONG += ["blt", "kolibri1_1"]
 if not census.IS_PAGES_RELEASE:
     _EAGER_IS_WRONG.append("gemma4_audio")  # likewise in transformers 5.10
 _SAMPLE = """bart bert bloom clip_text_model codegen deberta-v2 deepseek_v3 deepseek_v32 distilbert
@@ -157,21 +159,25 @@ def _assert_same_gradients(found, expected):
 
 @contextlib.contextmanager
 def _wider_windows():
-    """Eager's masks show one more real key on the left. That changes none but a window's."""
+    """Stock's masks show one more real key on the left. That changes none but a window's."""
 
-    def wider(*args, **request):
-        if (mask := masking_utils.eager_mask(*args, **request)) is None:
+    def wider(made, *args, **request):
+        if (mask := made(*args, **request)) is None:
             return None
-        seen = mask == 0
+        is_bool = mask.dtype == torch.bool
+        seen = mask if is_bool else mask == 0
         before = torch.nn.functional.pad(seen[..., 1:], (0, 1))
-        return mask.masked_fill(before & seen.any(2, keepdim=True), 0)
+        return mask.masked_fill(before & seen.any(2, keepdim=True), is_bool)
 
     masks = masking_utils.AttentionMaskInterface
-    masks.register("eager", wider)
+    stock = {"eager": masking_utils.eager_mask, "sdpa": masking_utils.sdpa_mask}
+    for name, made in stock.items():
+        masks.register(name, functools.partial(wider, made))
     try:
         yield
     finally:
-        masks.register("eager", masking_utils.eager_mask)
+        for name, made in stock.items():
+            masks.register(name, made)
 
 
 def _attentions(ours, eager, inputs, real):
@@ -281,8 +287,6 @@ def examine(model_type):
         if any(call.pattern.left <= WINDOW for call in calls):
             assert has_window, "a wrong window would go unnoticed"
             way = ON_THE_OP
-            if side := READS_PADDING.get(model_type):
-                way += f", but unlike eager if padded on the {side}, where the model reads padding"
         elif model_type in SAMPLE:
             assert not has_window
             way = NO_WINDOW

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from lfattn.core.call import QKV
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.table import format_table
-from lfattn.hf.attention import interface, stock, window_layer, window_mask
+from lfattn.hf.attention import interface, stock, window_layer
 from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.patching import examples
 from lfattn.hf.runtime import fast_paths
@@ -34,20 +34,18 @@ class BackendLayer(NamedTuple):
 
 def as_text(layers: Sequence[BackendLayer]) -> str:
     served = sum(layer.on_op for layer in layers)
-    summary = (
-        f"{served} of {len(layers)} layers run on the op, for inputs of more than "
-        f"{window_mask.SHORT} tokens."
-    )
+    summary = f"On a long input, {served} of {len(layers)} layers run on the op."
     if not served:
         summary = "No layer runs on the op, so the model is no faster than before."
     groups: dict[tuple[str, ...], list[int]] = {}
     for layer in layers:
         parts = re.fullmatch(r"(.*?)\.(\d+)(\..*)?", layer.name)
+        name = f"{parts[1]}.N{parts[3] or ''}" if parts else layer.name
         window = "" if layer.window is None else "-{} to +{}".format(*layer.window)
-        key = parts[1] if parts else layer.name, window, "yes" if layer.on_op else "no", layer.note
+        key = name, window, "yes" if layer.on_op else "no", layer.note
         groups.setdefault(key, []).extend([int(parts[2])] if parts else [])
-    rows = [[f"{name} {_ranges(numbers)}", *rest] for (name, *rest), numbers in groups.items()]
-    header = ["", "window", "on the op", ""]
+    rows = [[name, _ranges(numbers), *rest] for (name, *rest), numbers in groups.items()]
+    header = ["module", "N", "window", "on the op", "note"]
     return f"{summary}\n{format_table([header, *rows])}" if rows else summary
 
 
@@ -83,12 +81,15 @@ def layers_of(model: PreTrainedModel) -> tuple[BackendLayer, ...]:
 def _trial_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
     names = list(inspect.signature(model.forward).parameters)
     ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
-    for_decoder = {"decoder_input_ids": ids} if "decoder_input_ids" in names else {}
+    for_decoder = {"decoder_input_ids": ids[:, 1:]} if "decoder_input_ids" in names else {}
     if "input_ids" in names:
         yield {"input_ids": ids} | for_decoder
-    for shape, _ in examples.shapes(names[0], model.config):
+    for shape, length in examples.shapes(names[0], model.config):
         if all(shape):
-            yield {names[0]: ids.new_zeros(shape, dtype=model.dtype)} | for_decoder
+            inputs = {names[0]: ids.new_zeros(shape, dtype=model.dtype)}
+            if length and "attention_mask" in names:  # without one, some make no mask at all
+                inputs["attention_mask"] = ids.new_ones(shape[0], length)
+            yield inputs | {x: y.expand(shape[0], -1) for x, y in for_decoder.items()}
 
 
 @contextlib.contextmanager

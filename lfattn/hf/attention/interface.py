@@ -24,7 +24,7 @@ def make_mask(short: int = window_mask.SHORT, **request: Any) -> WindowMask | Te
         return patched_layer.mask(**request)
     if isinstance(given := request.get("attention_mask"), WindowMask):
         return given  # `generate` makes the masks ahead for a static cache
-    return window_mask.made(request, short)
+    return window_mask.window_or_stock(request, short)
 
 
 def attend(
@@ -42,9 +42,11 @@ def attend(
     if not isinstance(mask, WindowMask):
         return stock.attend(module, qkv, mask, options)
     if not mask.patterns or window_layer.objection(qkv, mask, options):
-        return stock.attend(module, qkv, mask.for_stock(), options)
-    layer = WindowLayer(module, qkv, mask, options)
-    return layer.own_rows(_attend(layer, options)[0]), None
+        if (for_stock := mask.for_stock()) is None:  # the module may say otherwise than its mask
+            options["is_causal"] = mask.request["allow_is_causal_skip"]
+        return stock.attend(module, qkv, for_stock, options)
+    out, _ = _attend(WindowLayer(module, qkv, mask), options)
+    return out[:, mask.past :].contiguous(), None
 
 
 def _attend(layer: PatchedLayer | WindowLayer, options: Inputs) -> tuple[Tensor, Weights]:

@@ -43,9 +43,21 @@ def _declared_for(kind: type) -> tuple[bool, bool]:
     for base in kind.__mro__:
         own = [model for config, model in pairs if config is base]
         if found := own or [x for config, x in pairs if config.__module__ == base.__module__]:
+            if not all(map(_may_use_interface, found)):
+                break
             declared = [transformers_private.fused_attention_of(model) for model in found]
             return all("sdpa" in names for names in declared), all(declared)
     return False, False
+
+
+def _may_use_interface(model: type) -> bool:
+    """Someone's own model may declare SDPA, and run eager code of its own for any other name."""
+    own = [x for x in model.__mro__ if issubclass(x, PreTrainedModel) and x is not PreTrainedModel]
+    return any(
+        x.__module__.startswith("transformers.")
+        or hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS")
+        for x in own
+    )
 
 
 def _model_classes(parent: type[PreTrainedModel]) -> Iterator[tuple[type, type[PreTrainedModel]]]:

@@ -27,8 +27,7 @@ class WindowMask:
     # One for all layers, or one for each. Empty for a short input that needs no mask in SDPA.
     patterns: tuple[Pattern, ...] = ()
     tokens: Masks = dataclasses.field(default_factory=Masks)  # (B, past + N)
-    # An additive mask for the last query, if that may be padding, which the op skips.
-    last_row: Tensor | None = None
+    tensor: Tensor | None = None  # stock's mask, once the model has had it and may have changed it
 
     ndim = 4
 
@@ -46,12 +45,17 @@ class WindowMask:
 
     def for_stock(self) -> Tensor | None:
         """None where stock's attention needs no mask."""
-        return stock.mask(self.request) if self.patterns else None
+        return stock.mask(self.request) if self.patterns and self.tensor is None else self.tensor
 
-    def dense(self, first_row: int = 0) -> Tensor:
+    def dense(self) -> Tensor:
+        if self.tensor is None:
+            self.tensor = self._rows_from(0)
+        return self.tensor
+
+    def _rows_from(self, first: int) -> Tensor:
         rows = {
-            "q_offset": self.request["q_offset"] + first_row,
-            "q_length": self.request["q_length"] - first_row,
+            "q_offset": self.request["q_offset"] + first,
+            "q_length": self.request["q_length"] - first,
         }
         no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return cast(Tensor, stock.mask(self.request | rows | no_skips))
@@ -62,26 +66,20 @@ class WindowMask:
             return self
         return self.dense().to(*([] if where is None else [where]), *args, **kwargs)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        # Gemma 4 takes the last rows of a long prompt's mask.
-        if isinstance(index, tuple) and len(index) == 4 and all(type(x) is slice for x in index):
-            rows = index[2]
-            if rows.stop is None and rows.start is not None and -self.shape[2] <= rows.start < 0:
-                last_rows = self.dense(self.shape[2] + rows.start)
-                return last_rows[index]
+    def __getitem__(self, index: Any) -> "WindowMask | Tensor":
+        # For layers that share their keys, Gemma 4 takes the last rows, or all of them.
+        is_cut = isinstance(index, tuple) and len(index) == 4 and self.tensor is None
+        if is_cut and all(type(x) is slice and x.stop is None and x.step is None for x in index):
+            if not any(x.start for x in index):
+                return self
+            if -self.shape[2] <= (index[2].start or 0) < 0:
+                return self._rows_from(self.shape[2] + index[2].start)[index]
         return self.dense()[index]
 
     def __getattr__(self, name: str) -> Any:
-        # A change in place would be lost with the tensor that it was made to.
-        if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
+        if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'WindowMask' object has no attribute {name!r}")
         return getattr(self.dense(), name)
-
-    def __eq__(self, other: Any) -> Any:
-        return self.dense() == other
-
-    def __ne__(self, other: Any) -> Any:
-        return self.dense() != other
 
     @classmethod
     def __torch_function__(
@@ -90,20 +88,30 @@ class WindowMask:
         return function(*_dense(args), **{name: _dense(x) for name, x in (kwargs or {}).items()})
 
 
+def _as_tensor(method: str) -> Callable[..., object]:
+    return lambda mask, *operands: getattr(mask.dense(), method)(*operands)
+
+
+# Python looks operators up on the class, where `__getattr__` is not asked.
+_OPERATORS = "eq ne lt le gt ge invert neg and or add sub mul radd rsub rmul setitem"
+for _name in _OPERATORS.split():
+    setattr(WindowMask, f"__{_name}__", _as_tensor(f"__{_name}__"))
+
+
 def _dense(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return type(x)([_dense(item) for item in x])
     return x.dense() if isinstance(x, WindowMask) else x
 
 
-def made(request: Inputs, short: int) -> WindowMask | Tensor | None:
+def window_or_stock(request: Inputs, short: int) -> WindowMask | Tensor | None:
     """Stock's mask where the op doesn't serve, as for an input of at most `short` tokens."""
     offset = request.get("q_offset")
     if not _may_serve(request) or (isinstance(offset, Tensor) and not can_read(offset)):
         return stock.mask(request)
     if isinstance(offset, Tensor):  # a static cache's, which the layers will advance
         request = request | {"q_offset": int(offset)}
-    if not _is_short(request, short) and (mask := _read(request)) is not None:
+    if not _is_short(request, short) and (mask := _as_window(request)) is not None:
         return mask
     plain = stock.mask(request)
     # Gemma 4 allows for a causal mask that is left out only under the name "sdpa".
@@ -126,7 +134,7 @@ def _is_short(request: Inputs, short: int) -> bool:
     return is_known(past + length <= min(8 * (request.get("local_size") or short), short))
 
 
-def _read(request: Inputs) -> WindowMask | None:
+def _as_window(request: Inputs) -> WindowMask | None:
     """None unless the mask is a band, and each query's own key is among the keys."""
     batch, keys, start = request["batch_size"], request["kv_length"], request["kv_offset"]
     end = request["q_offset"] + request["q_length"]
@@ -136,28 +144,11 @@ def _read(request: Inputs) -> WindowMask | None:
     reading = mask_rules.read(request["mask_function"], batch, places, request["use_vmap"])
     if reading is None or not (reading.pattern.causal or end == start + keys):
         return None
-    real, last_row = prepare_padding_mask(request["attention_mask"], keys, start), None
+    real = prepare_padding_mask(request["attention_mask"], keys, start)
     if real is not None:
         real = real[:, start:end].bool().expand(batch, -1)
-        is_padded, pads_last = _padding(real)
-        if pads_last and reading.pattern.causal:
-            last_row = _last_row(reading, real, request["dtype"])
-        real = real if is_padded else None
-    tokens = Masks(real, segment_ids=reading.segment_ids)
-    return WindowMask(request, (reading.pattern,), tokens, last_row=last_row)
-
-
-def _padding(real: Tensor) -> list[bool]:
-    """Whether there may be some at all, and at the end. It waits for a GPU once, as stock does."""
-    if not can_read(real):
-        return [True, True]
-    return (~torch.stack([real.all(), real[:, -1].all()])).tolist()
-
-
-def _last_row(reading: mask_rules.Reading, real: Tensor, dtype: torch.dtype) -> Tensor:
-    """`generate` goes on from the last token, even if that is padding."""
-    behind = torch.arange(real.shape[1], device=real.device).flip(0)
-    seen = real & (behind <= reading.pattern.left)
-    if reading.segment_ids is not None:
-        seen = seen & (reading.segment_ids == reading.segment_ids[:, -1:])
-    return torch.where(seen, real.new_zeros((), dtype=dtype), torch.finfo(dtype).min)[:, None, None]
+        if can_read(real) and real.all():  # this waits for a GPU once, as stock does
+            real = None
+    # As in stock, padding is still a query: a reader's loss and `generate` use its outputs.
+    tokens = Masks(segment_ids=reading.segment_ids, key_mask=real)
+    return WindowMask(request, (reading.pattern,), tokens)
