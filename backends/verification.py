@@ -33,8 +33,11 @@ _known: dict[tuple[object, ...], Verdict] = {}
 
 
 def applies(name: str, device: torch.device) -> bool:
-    is_compiled = name in _COMPILED and device.type in DEVICES
-    return is_compiled and os.environ.get("LFATTN_VERIFY", "").strip() != "0"
+    return name in _COMPILED and device.type in DEVICES and is_on()
+
+
+def is_on() -> bool:
+    return os.environ.get("LFATTN_VERIFY", "").strip() != "0"
 
 
 def verify(name: str, backend: object, trial: Trial, device: torch.device) -> bool:
@@ -71,6 +74,8 @@ def verdicts() -> Iterator[Verdict]:
 
 def _compiler(name: str) -> str:
     """The backend has loaded it by now."""
+    if name == "chunks":
+        return "its own fused attention"
     if name == "tvm":
         nvrtc = sys.modules.get("cuda.bindings.nvrtc")
         return "NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:]) if nvrtc else "no NVRTC"

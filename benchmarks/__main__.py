@@ -23,6 +23,7 @@ from benchmarks import (
     limits,
     models,
     padding,
+    portable,
     record,
     scaling,
     shapes,
@@ -39,6 +40,7 @@ SUITES: dict[str, Any] = {
     "shapes": shapes,
     "scaling": scaling,
     "limits": limits,
+    "portable": portable,
     "decoders": decoders,
     "windowed": windowed,
     "unserved": unserved,
@@ -53,7 +55,7 @@ SUITES: dict[str, Any] = {
 }
 # Whether glibc gives a peer's temporaries back, to be faulted in again, differs from run to run,
 # and can triple its time. In these suites it keeps them.
-_KEEP_MEMORY = ("headline", "shapes", "scaling", "decoders", "unserved")
+_KEEP_MEMORY = ("headline", "shapes", "scaling", "portable", "decoders", "unserved")
 _GLIBC_KEEPS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 

@@ -19,18 +19,24 @@ PARTS = {
     "dense": (
         ["compile_tests/semantics/test_specification.py"],
         ("edge off by one", "backends/dense.py", "(j - i <= right * d)", "(j - i < right * d)"),
-        ("padding ignored", "backends/dense.py", " & real[:, :, None, j]", ""),
+        ("padding ignored", "backends/dense.py", " & is_key[:, :, None, j]", ""),
     ),
     "chunks": (
-        [_OP, "-k", "chunks"],
-        ("edge off by one", "backends/common/partition.py", "(ahead >= -left", "(ahead > -left"),
+        [_OP, "compile_tests/backends/test_chunks.py", "-k", "chunks"],
+        ("edge off by one", "backends/common/partition.py", "clamp(-left *", "clamp(1 - left *"),
         (
             "global counted twice",
             "backends/common/partition.py",
-            "= ~self.tokens.globals.mask",
-            "= self.tokens.globals.mask | True",
+            "= ~special.mask if",
+            "= special.mask | True if",
         ),
-        ("padding ignored", "backends/common/partition.py", "else others & live", "else others"),
+        (
+            "padding ignored",
+            "backends/common/partition.py",
+            "else real ^ special.mask",
+            "else ~special.mask",
+        ),
+        ("a row with no key", "backends/common/fused.py", "lse + inputs[3].amax(4)", "lse + 0"),
     ),
     "tvm cpu": (
         [_OP, "-k", "tvm and not cuda"],

@@ -35,7 +35,7 @@ def content_places(
 ) -> tuple[Tensor, Tensor]:
     """Where each pair's terms lie in `by_query` and `by_key`, their last two dimensions flat.
 
-    `i` and `j` broadcast to (1 or B, rows, columns).
+    `i` and `j` broadcast together.
     """
     length, width = content.by_key.shape[2:]
     column = content.buckets[columns(content.buckets, j - i)]

@@ -3,6 +3,7 @@
 The band is cut into slabs of heads and diagonals, which `piecewise` treats like any other piece.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,19 +26,22 @@ class Composition(NamedTuple):
     keeps_half: bool  # whether the product is faster on half-precision operands
 
     def forward(self, call: Call) -> Result:
-        return piecewise.forward(call, self._pieces)
+        return piecewise.forward(call, self._all_pieces(call))
 
     def backward(self, call: Call, upstream: Upstream) -> Gradients:
-        return piecewise.backward(call, upstream, self._pieces)
+        return piecewise.backward(call, upstream, self._all_pieces(call))
 
-    def _pieces(self, cutter: Cutter) -> Iterator[Piece]:
+    def _all_pieces(self, call: Call) -> Iterator[Piece]:
+        cutter = Cutter(call)
+        return itertools.chain(self._band_pieces(cutter), cutter.global_pieces())
+
+    def _band_pieces(self, cutter: Cutter) -> Iterator[Piece]:
         call, length = cutter.call, cutter.length
         pattern = call.pattern
         left, right, causal, block = pattern.left, pattern.right, pattern.causal, pattern.block
         dtype = call.qkv.query.dtype if self.keeps_half else call.accumulate_dtype
-        live = cutter.ordinary_rows, cutter.ordinary_keys
-        queries, keys = (cutter.span(range(length), x) for x in live)
-        i = queries.positions[:, :, None]
+        everyone = cutter.span(range(length))
+        i = _of_rows(everyone.positions)
         for run in head_runs(call.pattern, cutter.heads, cutter.key_heads):
             dilation = run.dilation
             reach = (length - 1) // dilation
@@ -49,11 +53,20 @@ class Composition(NamedTuple):
                 band = Band(first, min(width, highest + 1 - first), dilation)
                 j = i + dilation * torch.arange(first, first + band.columns, device=i.device)
                 inside = cutter.in_band(i, j, dilation) & (j >= 0) & (j < length)
-                allowed = cutter.allowed(i, j.clamp(0, length - 1), inside, *live)
+                of_keys = functools.partial(_at, j.clamp(0, length - 1))
+                allowed = cutter.allowed(inside, cutter.ordinary, _of_rows, of_keys)
                 products = _BandProducts(self.multiply, band, dtype, call.accumulate_dtype)
                 most = SCORES // (rows * band.columns)
                 for heads in _slabs(run, most):
-                    yield Piece(heads, queries, keys, j, allowed, False, products)
+                    yield Piece(heads, everyone, everyone, i, j, allowed, products)
+
+
+def _of_rows(table: Tensor) -> Tensor:
+    return table[:, None, None, :, None]
+
+
+def _at(position: Tensor, table: Tensor) -> Tensor:
+    return table[:, position[0]]
 
 
 class _BandProducts(NamedTuple):

@@ -4,9 +4,11 @@ Ordinary rows meet ordinary keys in the band, which each backend cuts its own wa
 global keys apart, and global rows meet all keys.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ from lfattn.core.mask_tables import Tokens
 from lfattn.core.pattern import Pattern
 
 ROWS = 128  # queries in a dense piece of the band
-SCORES = ROWS * 1024  # the most scores in any dense piece, per example and head
+SCORES = ROWS * 1024  # in a piece that stays in a CPU's cache, per example and head
+_LANES = 16  # torch takes twice as long over 8 keys, which don't fill a vector
 
 
 class Heads(NamedTuple):
@@ -32,7 +35,7 @@ class Span(NamedTuple):
     """Some tokens: the same slice of each example, or each example's own global tokens."""
 
     positions: Tensor  # (1 or B, n), distinct within an example
-    live: Tensor | None  # (B, n): which of them take part; None if all do
+    live: Tensor | None  # (B, n): the others may hold anything. None if all can be read
     cut: slice | None  # the same tokens as a slice, if they are one
 
     def take(self, x: Tensor, fill: float = 0.0) -> Tensor:
@@ -67,34 +70,67 @@ class Products(Protocol):
     def __call__(self, mode: Mode, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor: ...
 
 
-class DenseProducts(NamedTuple):
+class Chunks(NamedTuple):
+    """`count` chunks of `size` rows. Each has its own keys, which begin `size` after the last's."""
+
     dtype: torch.dtype
+    size: int
+    count: int = 1
 
     def __call__(self, mode: Mode, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
-        a, b = a.to(self.dtype), b.to(self.dtype)
+        a, b = self.rows(a.to(self.dtype)), b.to(self.dtype)
         if mode == "scores":
-            return (a if scale == 1 else a * scale) @ b.mT
-        out = (a if mode == "context" else a.mT) @ b
+            return ((a if scale == 1 else a * scale) @ self.keys(b).mT).flatten(2, 3)
+        if mode == "context":
+            out = (a @ self.keys(b)).flatten(2, 3)
+        else:
+            out = self.summed(a.mT @ self.rows(b))
         return out if scale == 1 else out.mul_(scale)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """(B, H, rows, ...) as (B, H, count, size, ...)"""
+        return x.unflatten(2, (self.count, self.size))
+
+    def keys(self, x: Tensor) -> Tensor:
+        """(B, H, keys, ...) as overlapping views, (B, H, count, columns, ...)"""
+        columns = x.shape[2] - (self.count - 1) * self.size
+        return x.unfold(2, columns, self.size).movedim(-1, 3)
+
+    def summed(self, x: Tensor) -> Tensor:
+        """The transpose of `keys`: adds up each key's terms, in a fixed order."""
+        if self.count == 1:
+            return x[:, :, 0]
+        parts = x.split(self.size, 3)
+        shape = (*x.shape[:2], self.count + len(parts) - 1, self.size, x.shape[4])
+        total = x.new_zeros(shape, dtype=self.dtype)
+        for ahead, part in enumerate(parts):
+            total[:, :, ahead : ahead + self.count, : part.shape[3]].add_(part)
+        return total.flatten(2, 3)[:, :, : (self.count - 1) * self.size + x.shape[3]]
 
 
 class Piece(NamedTuple):
-    """Its scores are (B, H, rows, columns). A column is a key, or in a band a diagonal."""
+    """Its scores are (B, H, rows, columns). A column is one of a chunk's keys, or a diagonal."""
 
     heads: Heads
     rows: Span
     keys: Span
-    j: Tensor  # (1 or B, 1 or rows, columns): each score's key
-    allowed: Tensor  # (1 or B, 1, rows, columns)
-    global_rows: bool
+    # Each score's query and key. These three broadcast to (B, 1, chunks, a chunk's rows, columns).
+    i: Tensor
+    j: Tensor
+    allowed: Tensor
     product: Products
+    global_rows: bool = False
+    is_first: bool = False  # no piece before it has any of its rows
     # Where `i` and `j` lie in the call's tensors, if those hold only a part of the sequence.
     stored_at: tuple[Tensor, Tensor] | None = None
 
     @property
     def offset(self) -> Tensor:
         """(1 or B, rows, columns): j - i."""
-        return self.j - self.rows.positions[:, :, None]
+        return (self.j - self.i).flatten(1, 3)
+
+    def by_chunk(self, scores: Tensor) -> Tensor:
+        return scores.unflatten(2, self.i.shape[2:4])
 
 
 def head_runs(pattern: Pattern, heads: int, key_heads: int) -> Iterator[Heads]:
@@ -116,79 +152,82 @@ def split(tokens: range, size: int) -> Iterator[range]:
     return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
 
+Lookup = Callable[[Tensor], Tensor]  # from a (B, N) table to its entry for each row, or each key
+Live = tuple[
+    Tensor | None, Tensor | None
+]  # (B, N): the rows and the keys that take part, if not all
+
+
 class Cutter:
-    def __init__(self, call: Call) -> None:
+    """`most` bounds the scores in a piece, per example and head."""
+
+    def __init__(self, call: Call, most: int = SCORES) -> None:
         _, self.heads, self.length, _ = call.qkv.query.shape
-        self.key_heads = call.qkv.key.shape[1]
-        self.call, self.tokens = call, Tokens.of(call.masks)
+        self.key_heads, self.most = call.qkv.key.shape[1], most
+        self.call, self.tokens = call, Tokens.of(call.masks, _LANES)
         self.position = torch.arange(self.length, device=call.qkv.query.device)[None]
-        self.ordinary_rows, self.ordinary_keys = self.tokens.real, self.tokens.keys
-        if self.tokens.globals is not None:
-            others = ~self.tokens.globals.mask
-            self.ordinary_rows, self.ordinary_keys = (
-                others if live is None else others & live
-                for live in (self.tokens.real, self.tokens.keys)
-            )
+        real, keys, special, _ = self.tokens
+        if special is not None:
+            real = ~special.mask if real is None else real ^ special.mask
+            keys = real if keys is None or keys is self.tokens.real else keys ^ special.mask
+        self.ordinary: Live = real, keys
 
     def global_pieces(self) -> Iterator[Piece]:
         if self.tokens.globals is None:
             return
         heads = Heads(slice(0, self.heads), slice(0, self.key_heads))
-        for positions in self.tokens.globals.positions.split(ROWS, 1):
-            special = Span(positions, self.tokens.globals.mask.gather(1, positions), None)
-            for others in split(range(self.length), SCORES // max(positions.shape[1], 32)):
-                rows, keys = (
-                    self.span(others, self.ordinary_rows),
-                    self.span(others, self.tokens.keys),
-                )
-                yield self.dense_piece(heads, rows, special, "keys")
-                yield self.dense_piece(heads, special, keys, "rows")
+        is_global = self.tokens.globals.mask
+        for positions in self.tokens.globals.positions.split(self.most * ROWS // SCORES, 1):
+            special = Span(positions, None, None)
+            for others in split(range(self.length), self.most // max(positions.shape[1], 32)):
+                span = self.span(others)
+                yield self._piece(heads, span, special, (self.ordinary[0], is_global))
+                rows = self._piece(heads, special, span, (is_global, self.tokens.keys))
+                yield rows._replace(global_rows=True)
 
-    def span(self, tokens: range, live: Tensor | None) -> Span:
+    def band_piece(self, heads: Heads, rows: range, keys: range, count: int = 1) -> Piece:
+        """Of `count` chunks, which must all lie alike to the pattern's blocks."""
+        return self._piece(heads, self.span(rows), self.span(keys), self.ordinary, count)
+
+    def span(self, tokens: range) -> Span:
         cut = slice(tokens.start, tokens.stop, tokens.step)
-        return Span(self.position[:, cut], None if live is None else live[:, cut], cut)
+        return Span(self.position[:, cut], None, cut)
 
-    def dense_piece(
-        self, heads: Heads, rows: Span, keys: Span, kind: Literal["band", "keys", "rows"]
-    ) -> Piece:
-        """A piece of the band, or one whose keys or whose rows are global."""
-        i, j = rows.positions[:, :, None], keys.positions[:, None, :]
-        special = self.tokens.globals and self.tokens.globals.mask
-        if kind == "band":
-            seen, live = (
-                self.in_band(i, j, heads.dilation),
-                (self.ordinary_rows, self.ordinary_keys),
-            )
-        else:
-            seen = (i >= 0) & (j >= 0)
-            live = (self.ordinary_rows, special) if kind == "keys" else (special, self.tokens.keys)
-        products = DenseProducts(self.call.accumulate_dtype)
-        return Piece(
-            heads, rows, keys, j, self.allowed(i, j, seen, *live), kind == "rows", products
-        )
+    def _piece(self, heads: Heads, rows: Span, keys: Span, live: Live, count: int = 1) -> Piece:
+        chunks = Chunks(self.call.accumulate_dtype, rows.positions.shape[1] // count, count)
+
+        def of_rows(table: Tensor) -> Tensor:
+            return chunks.rows(_entries(table, rows))[..., None]
+
+        def of_keys(table: Tensor) -> Tensor:
+            return chunks.keys(_entries(table, keys))[:, :, :, None]
+
+        i, j = chunks.rows(rows.positions[:, None])[..., None], chunks.keys(keys.positions[:, None])
+        j, seen = j[:, :, :, None], None
+        if rows.cut and keys.cut:
+            seen = self.in_band(i[:, :, :1], j[:, :, :1], heads.dilation)
+        elif self.call.pattern.causal:
+            seen = j <= i
+        allowed = self.allowed(seen, live, of_rows, of_keys)
+        return Piece(heads, rows, keys, i, j, allowed, chunks)
 
     def in_band(self, i: Tensor, j: Tensor, dilation: int) -> Tensor:
         """For rows and keys of the same residue."""
-        pattern = self.call.pattern
-        left, right, block = pattern.left, pattern.right, pattern.block
-        ahead = j - (i - i % block)
-        return (ahead >= -left * dilation) & (ahead < block + right * dilation)
+        left, right, _, causal, block = self.call.pattern
+        ahead = j - (i if block == 1 else i - i % block)
+        seen = ahead == ahead.clamp(-left * dilation, block - 1 + right * dilation)
+        return seen & (j <= i) if causal and block > 1 else seen
 
-    def allowed(
-        self, i: Tensor, j: Tensor, seen: Tensor, live_rows: Tensor | None, live_keys: Tensor | None
-    ) -> Tensor:
-        """`seen`, less what causality, documents and the (B, N) tables of live tokens rule out."""
-        if self.call.pattern.causal:
-            seen = seen & (j <= i)
-        for live, position in ((live_rows, i), (live_keys, j)):
-            if live is not None:
-                seen = seen & _look_up(live, position)
+    def allowed(self, seen: Tensor | None, live: Live, of_rows: Lookup, of_keys: Lookup) -> Tensor:
+        """`seen`, less the tokens that take no part and the pairs from different documents."""
+        rules = [] if seen is None else [seen]
+        rules += [of(x) for of, x in zip((of_rows, of_keys), live, strict=True) if x is not None]
         if self.tokens.documents is not None:
             first = self.tokens.documents.first
-            seen = seen & (_look_up(first, i) == _look_up(first, j))
-        return seen[:, None]
+            rules.append(of_rows(first) == of_keys(first))
+        return functools.reduce(operator.and_, rules)
 
 
-def _look_up(table: Tensor, position: Tensor) -> Tensor:
-    found = table.gather(1, position.flatten(1).expand(len(table), -1))
-    return found.view(len(table), *position.shape[1:])
+def _entries(table: Tensor, span: Span) -> Tensor:
+    """(B, 1, tokens)"""
+    return (table[:, span.cut] if span.cut else table.gather(1, span.positions))[:, None]

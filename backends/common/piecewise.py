@@ -1,33 +1,37 @@
 """Attention one piece at a time, in plain PyTorch: for `chunks`, `composition` and sharding."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from lfattn.backends.common import bias as bias_table
-from lfattn.backends.common import native_half
-from lfattn.backends.common.partition import Cutter, DenseProducts, Piece
+from lfattn.backends.common import fused
+from lfattn.backends.common.partition import Chunks, Piece
 from lfattn.core.call import QKV, Call, ContentBias, Gradients, Result, Upstream
 from lfattn.core.layout import empty_heads
 
-CutBand = Callable[[Cutter], Iterator[Piece]]
 
-
-def forward(call: Call, cut_band: CutBand) -> Result:
+def forward(call: Call, pieces: Iterable[Piece], fuses: bool = False) -> Result:
     call = _readied(call)
     out, lse = call.empty_result()
-    result = Result(out.to(call.accumulate_dtype).zero_(), lse.fill_(-math.inf))
-    for piece in _pieces(call, cut_band):
-        add_to_result(call, piece, result)
+    result = Result(torch.zeros_like(out, dtype=call.accumulate_dtype), lse.fill_(-math.inf))
+    for piece in pieces:
+        (_add_fused if fuses else add_to_result)(call, piece, result)
     return result
 
 
-def backward(call: Call, upstream: Upstream, cut_band: CutBand) -> Gradients:
-    call = _readied(call)
+def backward(
+    call: Call, upstream: Upstream, pieces: Iterable[Piece], fuses: bool = False
+) -> Gradients:
+    call, real = _readied(call), call.masks.attention_mask
+    grad_lse = upstream.grad_lse
+    upstream = upstream._replace(
+        grad_out=_zeroed(upstream.grad_out, real),
+        grad_lse=None if grad_lse is None else _zeroed(grad_lse[..., None], real)[..., 0],
+    )
 
     def zeros(qkv: QKV) -> QKV:
         return QKV(*(empty_heads(x, dtype=call.accumulate_dtype).zero_() for x in qkv))
@@ -38,30 +42,28 @@ def backward(call: Call, upstream: Upstream, cut_band: CutBand) -> Gradients:
     if call.content is not None:
         sides = (torch.zeros_like(x, dtype=call.accumulate_dtype) for x in call.content.sides)
         grads = grads._replace(content=tuple(sides))
-    for piece in _pieces(call, cut_band):
-        add_to_gradients(call, piece, upstream, grads)
+    for piece in pieces:
+        (_add_fused_gradients if fuses else add_to_gradients)(call, piece, upstream, grads)
     return grads
 
 
-def add_to_result(call: Call, piece: Piece, result: Result) -> None:
-    (_merge_native if _is_native(call, piece) else _merge)(call, piece, result)
-
-
-def add_to_gradients(call: Call, piece: Piece, upstream: Upstream, grads: Gradients) -> None:
-    native = upstream.grad_lse is None and _is_native(call, piece)
-    step = _differentiate_native if native else _differentiate
-    _add_gradients(piece, step(call, piece, upstream, grads), grads)
-
-
 def _readied(call: Call) -> Call:
-    """With a content bias that each piece can index flat, without a copy."""
-    content = call.content and ContentBias(*(x.contiguous() for x in call.content))
-    return call._replace(content=content)
+    """With zeros for what no score may read, and a content bias that pieces can index flat."""
+    real, keys = call.masks.attention_mask, call.masks.real_keys
+
+    def readied(qkv: QKV) -> QKV:
+        return QKV(_zeroed(qkv.query, real), _zeroed(qkv.key, keys), _zeroed(qkv.value, keys))
+
+    return call._replace(
+        qkv=readied(call.qkv),
+        global_qkv=call.global_qkv and readied(call.global_qkv),
+        content=call.content and ContentBias(*(x.contiguous() for x in call.content)),
+    )
 
 
-def _pieces(call: Call, cut_band: CutBand) -> Iterator[Piece]:
-    cutter = Cutter(call)
-    return itertools.chain(cut_band(cutter), cutter.global_pieces())
+def _zeroed(x: Tensor, live: Tensor | None) -> Tensor:
+    """A weight of zero would not hide a NaN."""
+    return x if live is None else x.where(live.bool()[:, None, :, None], 0)
 
 
 class _Scored(NamedTuple):
@@ -69,10 +71,6 @@ class _Scored(NamedTuple):
     scores: Tensor  # (B, H, rows, columns), -inf where not allowed
     capped: Tensor | None  # tanh(s / softcap)
     dropout: Tensor | None  # each weight's factor
-
-
-def _is_native(call: Call, piece: Piece) -> bool:
-    return isinstance(piece.product, DenseProducts) and native_half.applies(call)
 
 
 def _take(call: Call, piece: Piece) -> QKV:
@@ -89,8 +87,8 @@ def _take(call: Call, piece: Piece) -> QKV:
 def _content_places(call: Call, piece: Piece) -> tuple[Tensor, ...]:
     if call.content is None:
         return ()
-    i = piece.rows.positions[:, :, None]
-    return bias_table.content_places(call.content, i, piece.j, piece.stored_at)
+    places = bias_table.content_places(call.content, piece.i, piece.j, piece.stored_at)
+    return tuple(x.flatten(1, 3) for x in places)
 
 
 def _score(call: Call, piece: Piece) -> _Scored:
@@ -107,15 +105,16 @@ def _score(call: Call, piece: Piece) -> _Scored:
     ):
         scores += bias_table.content_lookup(side[:, heads.query], places)
     if call.dropout is not None:
-        b = torch.arange(len(query), device=query.device)[:, None, None, None]
-        h = torch.arange(heads.query.start, heads.query.stop, device=query.device)[:, None, None]
-        i, j = piece.rows.positions[:, None, :, None], piece.j[:, None]
-        dropout = call.dropout.keep(b, h, i, j).to(dtype).mul_(call.dropout.gain)
-    torch.where(piece.allowed, scores, scores.new_full((), -math.inf), out=scores)
+        b = torch.arange(len(query), device=query.device).view(-1, 1, 1, 1, 1)
+        h = torch.arange(heads.query.start, heads.query.stop, device=query.device).view(-1, 1, 1, 1)
+        kept = call.dropout.keep(b, h, piece.i, piece.j).flatten(2, 3)
+        dropout = kept.to(dtype).mul_(call.dropout.gain)
+    by_chunk = piece.by_chunk(scores)
+    torch.where(piece.allowed, by_chunk, scores.new_full((), -math.inf), out=by_chunk)
     return _Scored(QKV(query, key, value), scores, capped, dropout)
 
 
-def _merge(call: Call, piece: Piece, result: Result) -> None:
+def add_to_result(call: Call, piece: Piece, result: Result) -> None:
     """Fold one piece into the softmax that its rows have so far."""
     qkv, scores, _, dropout = _score(call, piece)
     out, lse = result.out[:, piece.heads.query], result.lse[:, piece.heads.query, :, None]
@@ -131,28 +130,31 @@ def _merge(call: Call, piece: Piece, result: Result) -> None:
     piece.rows.put(lse, row_max + row_sum.log())
 
 
-def _merge_native(call: Call, piece: Piece, result: Result) -> None:
-    new = native_half.attend(_take(call, piece), piece.allowed, call.score_scale)
+def _add_fused(call: Call, piece: Piece, result: Result) -> None:
+    chunks, rows = cast(Chunks, piece.product), piece.rows
+    new_out, new_lse = fused.attend(_take(call, piece), chunks, piece.allowed, call.score_scale)
     out, lse = result.out[:, piece.heads.query], result.lse[:, piece.heads.query, :, None]
-    merged = torch.logaddexp(piece.rows.take(lse, -math.inf), new.lse[..., None])
-    share = (new.lse[..., None] - merged.where(merged != -math.inf, 0)).exp_()
-    piece.rows.put(out, piece.rows.take(out).lerp(new.out.float(), share))
-    piece.rows.put(lse, merged)
+    new_lse = new_lse[..., None]
+    if not piece.is_first:
+        old_lse = rows.take(lse)
+        share = (new_lse - old_lse).sigmoid_().nan_to_num_()  # which is 0 if neither has a key
+        new_out = rows.take(out).lerp_(new_out.to(out.dtype), share)
+        new_lse = old_lse.logaddexp(new_lse)
+    rows.put(out, new_out)
+    rows.put(lse, new_lse)
 
 
-def _differentiate_native(call: Call, piece: Piece, upstream: Upstream, _: Gradients) -> QKV:
+def _add_fused_gradients(call: Call, piece: Piece, upstream: Upstream, grads: Gradients) -> None:
     out, lse, grad_out = (
         piece.rows.take(x[:, piece.heads.query])
         for x in (upstream.result.out, upstream.result.lse[..., None], upstream.grad_out)
     )
-    result = Result(out, lse[..., 0])
-    return native_half.differentiate(
-        _take(call, piece), piece.allowed, call.score_scale, result, grad_out
-    )
+    qkv, chunks, result = _take(call, piece), cast(Chunks, piece.product), Result(out, lse[..., 0])
+    found = fused.differentiate(qkv, chunks, piece.allowed, call.score_scale, result, grad_out)
+    _add_gradients(piece, found, grads)
 
 
-def _differentiate(call: Call, piece: Piece, upstream: Upstream, grads: Gradients) -> QKV:
-    """Adds to the biases' gradients, and returns the piece's others."""
+def add_to_gradients(call: Call, piece: Piece, upstream: Upstream, grads: Gradients) -> None:
     qkv, scores, capped, dropout = _score(call, piece)
     heads, rows = piece.heads, piece.rows
 
@@ -180,11 +182,12 @@ def _differentiate(call: Call, piece: Piece, upstream: Upstream, grads: Gradient
     if capped is not None:
         grad_scores *= 1 - capped.square_()
 
-    return QKV(
+    found = QKV(
         piece.product("context", grad_scores, qkv.key, call.score_scale),
         piece.product("transposed", grad_scores, qkv.query, call.score_scale),
         piece.product("transposed", weights, grad_out),
     )
+    _add_gradients(piece, found, grads)
 
 
 def _add_gradients(piece: Piece, found: QKV, grads: Gradients) -> None:

@@ -5,14 +5,10 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import lfattn
 from compile_tests.support.tools import backends_used, qkv
-from lfattn.backends import chunks, selection
-from lfattn.core.call import QKV, Call, Masks, Upstream
-from lfattn.core.pattern import Pattern
+from lfattn.backends import selection
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu import library
 
@@ -83,21 +79,3 @@ def test_auto_warns_once_about_a_broken_backend(monkeypatch):
 def test_dense_refuses_what_cannot_fit():
     with lfattn.use_backend("dense"), pytest.raises(lfattn.BackendError, match="100000 x 100000"):
         lfattn.sliding_window(*qkv(1, 1, 100_000, 1), 4)
-
-
-def test_chunks_allocates_nothing_quadratic():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
-            return result
-
-    length = 3000
-    masks = Masks(global_attention_mask=torch.arange(length)[None] % 2 == 0)
-    call = Call(QKV(*qkv(1, 1, length, 4)), Pattern(2000, 2000), masks)
-    with Watch():
-        result = chunks.forward(call)
-        chunks.backward(call, Upstream(result, result.out, None, False))
-    assert 0 < max(sizes) < length**2 / 50

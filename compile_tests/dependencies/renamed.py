@@ -140,15 +140,16 @@ def on_a_gpu():
 
 
 def fast_paths():
-    from lfattn.backends.common import native_half
+    from compile_tests.support.efficient_attention import efficient_attention
     from lfattn.core import dispatch
     from lfattn.tools.selftest import Case, Sample, compare
 
     assert dispatch.allocator(torch.device("cpu"))((2, 3), (1, 2), torch.half).stride() == (1, 2)
     assert callable(dispatch.allocator(torch.device("cuda")))
-    sample = Sample(Case(20, (2, 2), dtype=torch.bfloat16))
-    with mock.patch.object(native_half, "has_matrix_units", lambda dtype: True):
-        compare(sample, sample.run("chunks"))
+    sample = Sample(Case(20, (2, 2)))
+    for stand_in in (contextlib.nullcontext, efficient_attention):
+        with stand_in():
+            compare(sample, sample.run("chunks"))
 
 
 def onnx():

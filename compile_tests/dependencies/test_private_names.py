@@ -19,6 +19,8 @@ NAMES = {
     "_empty_strided_cuda": {"fast_paths": "right"},
     "_scaled_dot_product_flash_attention_for_cpu": {"fast_paths": "right"},
     "_scaled_dot_product_flash_attention_for_cpu_backward": {"fast_paths": "right"},
+    "_efficient_attention_forward": {"fast_paths": "right"},
+    "_efficient_attention_backward": {"fast_paths": "right"},
     "_are_functorch_transforms_active": {"compiled": "right"},
     "get_eval_frame_callback": {"compiled": "right"},
     "unsafe_marked_cacheable_functions": {"compiled": "right"},

@@ -26,14 +26,14 @@ class Tokens(NamedTuple):
     documents: Documents | None
 
     @staticmethod
-    def of(masks: Masks) -> "Tokens":
-        """Reads the number of global tokens from the device."""
+    def of(masks: Masks, unit: int = 1) -> "Tokens":
+        """Reads the number of global tokens from the device, and rounds G up to whole `unit`s."""
         real = None if masks.attention_mask is None else masks.attention_mask.bool()
         keys = real if masks.key_mask is None else masks.real_keys
         return Tokens(
             real,
             keys,
-            _globals(masks.global_attention_mask, keys),
+            _globals(masks.global_attention_mask, keys, unit),
             None if masks.segment_ids is None else documents(masks.segment_ids),
         )
 
@@ -47,7 +47,7 @@ def documents(segment_ids: Tensor) -> Documents:
     return Documents(first, last)
 
 
-def _globals(mask: Tensor | None, keys: Tensor | None) -> Globals | None:
+def _globals(mask: Tensor | None, keys: Tensor | None, unit: int) -> Globals | None:
     if mask is None:
         return None
     mask = mask.bool() if keys is None else mask.bool() & keys
@@ -55,7 +55,7 @@ def _globals(mask: Tensor | None, keys: Tensor | None) -> Globals | None:
     most = int(rank[:, -1].max())
     if most == 0:
         return None
-    return Globals(mask, rank, globals_first(mask, rank)[:, :most])
+    return Globals(mask, rank, globals_first(mask, rank)[:, : most + -most % unit])
 
 
 def globals_first(mask: Tensor, rank: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ _SPEED_UPS: dict[str, tuple[str, object]] = {
     # The public SDPA returns no log-sum-exp.
     "flash_forward": ("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", None),
     "flash_backward": ("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward", None),
+    "efficient_forward": ("torch:ops.aten._efficient_attention_forward", None),
+    "efficient_backward": ("torch:ops.aten._efficient_attention_backward", None),
     # It versions a function in the compile cache, and so leaves `cache_key_tag` to the user.
     "inductor_config": ("torch._inductor.config", None),
     # Each training step asks for it. Only checkpointing needs the answer, and checks it.

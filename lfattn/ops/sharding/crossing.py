@@ -14,7 +14,7 @@ from lfattn.backends.common import piecewise
 from lfattn.backends.common.partition import (
     ROWS,
     SCORES,
-    DenseProducts,
+    Chunks,
     Heads,
     Piece,
     Span,
@@ -85,11 +85,11 @@ class Crossing(NamedTuple):
             region.heads,
             rows=Span(i[..., 0], row.live[..., 0], row_cut),
             keys=Span(j[:, 0], column.live[:, 0], column_cut),
-            j=j,
-            allowed=allowed[:, None],
-            global_rows=False,
-            product=DenseProducts(self.call.accumulate_dtype),
-            stored_at=(row_index[:, :, None], column_index[:, None]),
+            i=i[:, None, None],
+            j=j[:, None, None],
+            allowed=allowed[:, None, None],
+            product=Chunks(self.call.accumulate_dtype, len(region.rows)),
+            stored_at=(row_index[:, :, None], column_index),
         )
 
 
