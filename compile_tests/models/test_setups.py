@@ -1,5 +1,6 @@
 """Do a call's masks reach attention, however the model is wrapped, replayed or subclassed?"""
 
+import contextlib
 import copy
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModel, AutoModelForTokenClassification, BertModel, BertPreTrainedModel
+from transformers import (
+    AutoModel,
+    AutoModelForTokenClassification,
+    BertModel,
+    BertPreTrainedModel,
+    LlamaModel,
+)
 from transformers.masking_utils import create_bidirectional_mask
 
 import lfattn
@@ -185,6 +192,35 @@ def test_a_forward_with_a_mask_over_pairs_is_refused():
 
     with pytest.raises(lfattn.UnsupportedModelError, match="differs from the stock model"):
         lfattn.patch(Triangular(tiny("bert").config))
+
+
+@contextlib.contextmanager
+def coarse_products():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("setting", [contextlib.nullcontext, coarse_products])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_trial_run_judges_alike_in_every_precision(dtype, setting):
+    """Deep enough for bfloat16's rounding to grow, and wrong by less than that."""
+
+    class SlightlyWrong(LlamaModel):
+        def forward(self, input_ids, attention_mask):
+            out = super().forward(input_ids, attention_mask)[0]
+            return out * (1 if self.config._attn_implementation == "eager" else 1.01)
+
+    sound = tiny("llama", num_hidden_layers=24).to(dtype)
+    weights = [x.clone() for x in sound.parameters()]
+    with setting():
+        lfattn.patch(sound)
+        with pytest.raises(lfattn.UnsupportedModelError, match="differs from the stock model"):
+            lfattn.patch(SlightlyWrong(tiny("llama").config).to(dtype))
+    assert_close(list(sound.parameters()), weights, atol=0, rtol=0)
 
 
 def test_checking_a_copied_attention_class_changes_no_weight():

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.core.nested import each, tensors_in
-from lfattn.hf.patching import examples, offload
+from lfattn.hf.patching import examples, offload, precision
 from lfattn.hf.patching.plan import PatchPlan, strip
 from lfattn.hf.patching.target import Target
 from lfattn.hf.runtime.input_checks import OtherAttentionError
@@ -190,7 +190,7 @@ def _refusing(target: Target, subject: str) -> Iterator[None]:
 
 def _compare(target: Target, found: Tensor, expected: Tensor, subject: str) -> None:
     error = float((found - expected).norm() / expected.norm())
-    if not error <= max(1e-4, 8 * torch.finfo(target.model.dtype).eps):
+    if not error <= max(1e-4, 8 * torch.finfo(precision.dtype_of_trial(target.model)).eps):
         raise target.refusal(f"{subject} differs from the stock model by {error:.1g}")
 
 
@@ -232,7 +232,11 @@ def _run(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     part = target.encoder if target.family.text or target.signature.names[0] in inputs else model
     gpus = [x.device for x in tensors_in(inputs) if x.is_cuda][:1]
     # Every run draws the same numbers, and leaves the caller's generator as it was.
-    with torch.random.fork_rng(gpus), torch.autocast("cuda" if gpus else "cpu", enabled=False):
+    with (
+        torch.random.fork_rng(gpus),
+        torch.autocast("cuda" if gpus else "cpu", enabled=False),
+        precision.exact(model),
+    ):
         out = next(tensors_in(part(**each(torch.clone, inputs)))).float()
     if not target.family.text or inputs.get("attention_mask") is None:
         return out
