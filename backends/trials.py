@@ -22,12 +22,14 @@ class Placement(NamedTuple):
 
     dtype: torch.dtype
     is_aligned: bool
-    strides: tuple[int, ...]  # each 1, 16 for its multiples, or 3. Empty for a plain table.
+    strides: tuple[
+        int, ...
+    ]  # each 1, 8 for its multiples, 16 for those, or 3. Empty for a plain table.
     is_by_token: bool
 
     @staticmethod
     def of(x: Tensor) -> "Placement":
-        strides = [step if step == 1 else 3 if step % 16 else 16 for step in x.stride()]
+        strides = [n if n == 1 else 3 if n % 8 else math.gcd(16, n) for n in x.stride()]
         has_heads, is_aligned = x.dim() == 4, x.data_ptr() % 16 == 0
         kept = tuple(strides) if has_heads or not x.is_contiguous() else ()
         return Placement(x.dtype, is_aligned, kept, has_heads and x.stride(1) < x.stride(2))

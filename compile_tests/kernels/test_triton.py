@@ -40,6 +40,13 @@ def test_head_size_64_uses_tensor_cores_and_does_not_spill(arch, features, dtype
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("size, is_narrow", [(72, False), (68, True)])
+def test_a_head_size_that_8_divides_gets_wide_loads(size, is_narrow):
+    for report in compiler.reports(90, compiler.variant("band", torch.bfloat16, size)).values():
+        assert ("loads two bytes at a time" in compiler.faults(90, report, True)) == is_narrow
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "arch, features, dtype, size",
     [

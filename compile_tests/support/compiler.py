@@ -33,7 +33,10 @@ _MODEL = dataclasses.replace(_PLAIN, ragged=True, global_share=0.01)
 FEATURES = {
     "band": _PLAIN,
     "model": _MODEL,
-    "decoder": dataclasses.replace(_PLAIN, window=(1023, 0), causal=True, group=2, ragged=True),
+    "padded": dataclasses.replace(_PLAIN, window=(64, 64), hidden_share=0.01),
+    "decoder": dataclasses.replace(
+        _PLAIN, window=(1023, 0), causal=True, group=2, hidden_share=0.01
+    ),
     "training": dataclasses.replace(_MODEL, global_qkv=True, dropout_p=0.1),
     "deberta": dataclasses.replace(_MODEL, bias_reach=1024, content_columns=512, dropout_p=0.1),
     "everything": dataclasses.replace(
@@ -41,6 +44,7 @@ FEATURES = {
         group=2,
         dilation=(1, 2, 3, 4),
         causal=True,
+        hidden_share=0.01,
         document_share=0.01,
         global_qkv=True,
         bias_reach=128,
@@ -49,6 +53,9 @@ FEATURES = {
         through_lse=True,
     ),
 }
+# Real models' variants in bfloat16, as (features, head size). Their loops must be at their best.
+REAL = [("model", size) for size in (32, 64, 72, 80)] + [("padded", 64), ("training", 64)]
+REAL += [("decoder", size) for size in (64, 128, 256)]
 
 
 class Report(NamedTuple):
@@ -56,6 +63,8 @@ class Report(NamedTuple):
     registers: int
     spilled: int  # bytes of stack, or on AMD registers
     matrix_instructions: int
+    narrow_loads: int  # of two bytes from global memory
+    reloads: list[int]  # of spilled values, in each of `loops`
     loops: list[int]  # instructions in each innermost loop that holds a matrix product
 
 
@@ -110,7 +119,8 @@ def report(kernel):
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
         counts = (number(r"\.vgpr_count", text), number(r"\.vgpr_spill_count", text))
-        return Report(kernel.metadata.shared, *counts, text.count("v_mfma"), [])
+        narrow = len(re.findall(r"(global|buffer)_load_(ushort|short)", text))
+        return Report(kernel.metadata.shared, *counts, text.count("v_mfma"), narrow, [], [])
     usage, sass = disassemble(kernel.asm["cubin"])
     code = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
     products = [at for at, line in code.items() if re.search(r"\b(HG?|UTCH)MMA\b", line)]
@@ -119,27 +129,40 @@ def report(kernel):
     loops = [(a, b) for a, b in loops if any(a <= at <= b for at in products)]
     innermost = [(a, b) for a, b in loops if sum(a <= c and d <= b for c, d in loops) == 1]
     sizes = [(b - a) // 16 + 1 for a, b in innermost]
+    reloads = [sum("LDL" in code[at] for at in range(a, b, 16)) for a, b in innermost]
     counts = (number("REG", usage), number("STACK", usage))
-    return Report(kernel.metadata.shared, *counts, len(products), sizes)
+    narrow = len(re.findall(r"\bLDG\S*\.[US]16", sass))
+    return Report(kernel.metadata.shared, *counts, len(products), narrow, reloads, sizes)
+
+
+def faults(arch, found, is_real):
+    if found.shared > SHARED_MEMORY[arch]:
+        yield "needs more shared memory than its GPU has"
+    if is_real and found.narrow_loads:
+        yield "loads two bytes at a time"
+    if is_real and any(found.reloads):
+        yield "spills within a loop"
 
 
 def main():
+    real = [(name, torch.bfloat16, size) for name, size in REAL]
     variants = [(name, torch.bfloat16, 64) for name in FEATURES if name != "everything"]
-    variants += [("model", torch.float16, 64), ("model", torch.bfloat16, 80)]
-    variants += [("decoder", torch.bfloat16, size) for size in (128, 256)]
+    variants += [*real, ("model", torch.float16, 64)]
     variants += itertools.product(
         ["model", "everything"], [torch.bfloat16, torch.float32], [64, 128, 256]
     )
     archs = [int(x) if x.isdigit() else x for x in sys.argv[1:]] or SHARED_MEMORY
-    rows, too_large = [["GPU", "features", "dtype", "size", "kernel", *Report._fields]], 0
-    for arch, (features, dtype, size) in itertools.product(archs, dict.fromkeys(variants)):
-        print(f"compiling {features}, {dtype}, size {size} for {arch}", file=sys.stderr)
-        for name, found in reports(arch, variant(features, dtype, size)).items():
-            rows.append([str(x) for x in (arch, features, dtype, size, name, *found)])
-            too_large += found.shared > SHARED_MEMORY[arch]
+    rows, wrong = [["GPU", "features", "dtype", "size", "kernel", *Report._fields]], []
+    for arch, chosen in itertools.product(archs, dict.fromkeys(variants)):
+        print("compiling {}, {}, size {} for {}".format(*chosen, arch), file=sys.stderr)
+        for name, found in reports(arch, variant(*chosen)).items():
+            rows.append([str(x) for x in (arch, *chosen, name, *found)])
+            wrong += [
+                f"{', '.join(rows[-1][:5])}: {x}" for x in faults(arch, found, chosen in real)
+            ]
     print(format_table(rows))
-    if too_large:
-        sys.exit(f"{too_large} kernels need more shared memory than their GPU has.")
+    if wrong:
+        sys.exit("\n".join(wrong))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each kernel takes (pointers, problem, config), and only the first changes betwee
 field may be named `values` or `type`: Triton's tuples have attributes of those names.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -24,6 +25,7 @@ class Config(NamedTuple):
     is_dilated: bool
     has_blocks: bool
     has_padding: bool
+    has_key_mask: bool
     has_globals: bool
     has_global_qkv: bool  # global rows have their own query, key and value
     has_documents: bool
@@ -81,6 +83,18 @@ class Strides(NamedTuple):
     head: Any
     token: Any
     column: Any
+    is_doubled: Any = None  # or 1, for the first three
+
+    @staticmethod
+    def of(strides: tuple[int, ...]) -> "Strides":
+        """Triton learns of an int only whether 16 divides it, and else loads element by element.
+
+        Multiples of 8, as at head size 72, allow its widest loads too. So those travel doubled.
+        """
+        batch, head, token, column = strides
+        if math.gcd(16, batch, head, token) == 8:
+            return Strides(2 * batch, 2 * head, 2 * token, column, 1)
+        return Strides(batch, head, token, column)
 
 
 class Sizes(NamedTuple):

@@ -57,7 +57,7 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     head_dim_v, splits = call.qkv.value.shape[3], max_splits(call)
     arch = architecture(query.device)
     found = map(planner.strides.get, STRIDED)
-    strides = Tensors(*[x and Strides._make(x) for x in found])
+    strides = Tensors(*[x and Strides.of(x) for x in found])
     features, sizes = _features(call, arch), Sizes._make(map(disguised, _sizes(call, splits)))
     features["has_long_heads"] = any(x and (seqlen - 1) * x.token >= 2**31 for x in strides)
     dilation = tuple(map(disguised, pattern.dilation))
@@ -66,7 +66,8 @@ def add_launches(planner: Planner, call: Call, kernels: dict[Kernel, int]) -> No
     is_plain = features["scale_in_exp"] and dropout is None
     partial_rows, partials = 0, 0
     for kernel, heads_per_program in kernels.items():
-        tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v), is_plain)
+        is_lean = is_plain and heads_per_program == 1
+        tiles = tiles_for(kernel, arch, query.element_size(), max(head_dim, head_dim_v), is_lean)
         if call.content is not None:
             tiles = with_content_bias(kernel, tiles, triton.__version__)
         config, options = _compiled_for(kernel, tiles, **features)
@@ -117,7 +118,7 @@ def _sizes(call: Call, splits: int) -> Sizes:
 
 def _features(call: Call, arch: int | str) -> dict[str, Any]:
     """The fields of `Config` that all kernels share."""
-    pattern, (_, chosen, segment_ids, _) = call.pattern, call.masks
+    pattern, (_, chosen, segment_ids, key_mask) = call.pattern, call.masks
     only_scaled = call.bias is None and call.content is None and call.softcap is None
     return {
         "head_dim": call.qkv.query.shape[3],
@@ -129,6 +130,7 @@ def _features(call: Call, arch: int | str) -> dict[str, Any]:
         "has_blocks": pattern.block > 1,
         # One variant serves with and without an attention mask.
         "has_padding": any(mask is not None for mask in call.masks),
+        "has_key_mask": key_mask is not None,
         "has_globals": chosen is not None,
         "has_global_qkv": chosen is not None and call.global_qkv is not None,
         "has_documents": segment_ids is not None,

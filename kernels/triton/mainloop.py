@@ -140,7 +140,7 @@ def band_interval(program, position, dilation, transposed: tl.constexpr, config:
 @triton.jit
 def _has_real(program, rows, transposed: tl.constexpr, config: tl.constexpr):
     if config.has_padding:
-        some = count_real(program, rows.first, rows.last, transposed) > 0
+        some = count_real(program, rows.first, rows.last, transposed, config) > 0
     else:
         some = rows.first >= 0
     return some
@@ -153,14 +153,14 @@ def _within(position, low, high):
 
 
 @triton.jit
-def _trimmed(program, columns, as_keys: tl.constexpr):
+def _trimmed(program, columns, as_keys: tl.constexpr, config: tl.constexpr):
     """The columns' (first, last) without padding at one end, and whether any padding is left."""
     first, last, holes = columns.first, columns.last, columns.first < 0
     if first <= last:
-        reals = count_real(program, first, last, as_keys)
-        if count_real(program, first, first + reals - 1, as_keys) == reals:
+        reals = count_real(program, first, last, as_keys, config)
+        if count_real(program, first, first + reals - 1, as_keys, config) == reals:
             last = first + reals - 1
-        elif count_real(program, last - reals + 1, last, as_keys) == reals:
+        elif count_real(program, last - reals + 1, last, as_keys, config) == reals:
             first += tl.cdiv(last - reals + 1 - first, columns.dilation) * columns.dilation
         else:
             holes = reals > 0
@@ -185,7 +185,7 @@ def _loop(
     """
     first, last, dilation = columns.first, columns.last, columns.dilation
     if config.has_padding:
-        first, last, holes = _trimmed(program, columns, not transposed)
+        first, last, holes = _trimmed(program, columns, not transposed, config)
     count = tl.maximum((last - first + dilation) // dilation, 0)
 
     if config.has_padding:

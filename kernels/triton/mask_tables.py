@@ -55,14 +55,14 @@ def count_within(program, which: tl.constexpr, first, last):
 
 
 @triton.jit
-def count_real(program, first, last, as_keys: tl.constexpr):
-    return count_within(program, KEYS if as_keys else REALS, first, last)
+def count_real(program, first, last, as_keys: tl.constexpr, config: tl.constexpr):
+    return count_within(program, KEYS if as_keys and config.has_key_mask else REALS, first, last)
 
 
 @triton.jit
 def is_real(program, position, as_key: tl.constexpr, config: tl.constexpr):
     if config.has_padding:
-        real = count_real(program, position, position, as_key) > 0
+        real = count_real(program, position, position, as_key, config) > 0
     else:
         real = position >= 0
     return real
@@ -156,8 +156,8 @@ def tables_kernel(pointers, strides, seqlen, counters, span, scan: tl.constexpr)
         reals = tl.max(counts)
         if pointers.key_mask is not None:
             counts = keys + tl.cumsum(seen.to(tl.int32))
+            tl.store(tables + KEYS * pitch + position + 1, counts, in_bounds)
             keys = tl.max(counts)
-        tl.store(tables + KEYS * pitch + position + 1, counts, in_bounds)
         if pointers.global_attention_mask is not None:
             counts = globals_ + tl.cumsum(chosen.to(tl.int32))
             tl.store(tables + GLOBALS * pitch + position + 1, counts, in_bounds)

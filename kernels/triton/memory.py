@@ -21,7 +21,11 @@ class Heads(NamedTuple):
 
 @triton.jit
 def head_of(pointer, strides, batch, head):
-    return Head(pointer + batch * strides.batch + head.to(tl.int64) * strides.head, strides.token)
+    batch_stride, head_stride, token_stride = strides.batch, strides.head, strides.token
+    if strides.is_doubled is not None:
+        batch_stride, head_stride = batch_stride >> 1, head_stride >> 1
+        token_stride >>= 1
+    return Head(pointer + batch * batch_stride + head.to(tl.int64) * head_stride, token_stride)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ _MOST_USED: dict[int | str | None, dict[Kernel, Tiles]] = {
         "backward_key": Tiles(64, 32, 4, 2, 16),
     },
 }
-# Dropout, a bias or a softcap takes more registers than those leave.
+# Dropout, a bias, a softcap or a loop over grouped heads takes more registers than those leave.
 _ROOMIER: dict[tuple[int | str, Kernel], Tiles] = {
     (90, "backward_query"): Tiles(64, 32, 4, 3, 32, max_registers=168),
     (90, "backward_key"): Tiles(64, 32, 4, 3, 32),
@@ -61,7 +61,7 @@ def tiles_for(
     kernel: Kernel, arch: int | str, element_size: int, head_dim: int, is_plain: bool = True
 ) -> Tiles:
     """`arch` is a compute capability such as 90, or the name of an AMD GPU. `is_plain` says that
-    the scores are only scaled, and none is dropped.
+    the scores are only scaled, none is dropped, and a program has one head.
 
     64 rows waste 12% of the work at window 512, where 128 would waste 25%.
     """
@@ -78,4 +78,5 @@ def tiles_for(
         return tiles if is_plain else _ROOMIER.get((arch, kernel), tiles)
     if row_bytes <= 256:
         return Tiles(64, 64 if forward and roomy else 32, 4, 2, 16)
-    return Tiles(64 if forward else 32, 32 if roomy else 16, 4, 2 if roomy else 1, 16)
+    is_wide = roomy and (arch, kernel) != (90, "backward_key")  # which would spill in its loop
+    return Tiles(64 if forward else 32, 32 if is_wide else 16, 4, 2 if roomy else 1, 16)
