@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lfattn.backends.common import gpus
 from lfattn.core.call import QKV, Call, ContentBias, Gradients, Plan, Result, Upstream
 from lfattn.core.checks import check_buckets
 from lfattn.core.errors import BackendError, BrokenBackendError
@@ -21,6 +22,7 @@ _OTHERWISE = "or use LFATTN_BACKEND=chunks"
 
 def prepare(call: Call, backward: bool) -> None:
     query = call.qkv.query
+    gpus.check_capability("triton", query.device)
     if not is_installed():
         raise BackendError(
             f"The triton backend needs Triton, which is not installed. Run pip install triton, "
@@ -70,7 +72,7 @@ def is_installed() -> bool:
 @functools.cache
 def check_device(device: torch.device, dtype: torch.dtype) -> None:
     _passes()
-    from lfattn.kernels.triton import forward, launch
+    from lfattn.kernels.triton import forward
 
     if type(forward.forward_kernel).__name__ == "InterpretedFunction":
         if dtype == torch.bfloat16:
@@ -82,11 +84,6 @@ def check_device(device: torch.device, dtype: torch.dtype) -> None:
         raise BackendError(
             f"The triton backend needs a GPU, got tensors on {device}. Use LFATTN_BACKEND=auto, "
             "or to debug its kernels start Python with TRITON_INTERPRET=1."
-        )
-    elif isinstance(arch := launch.architecture(device), int) and arch < 80:
-        raise BackendError(
-            f"The triton backend needs compute capability 8.0 or later, got {arch / 10}. "
-            "Use LFATTN_BACKEND=auto."
         )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lfattn.backends import Backend, BandedBackend
+from lfattn.backends.common import gpus
 from lfattn.backends.common.capture import refuse_capture
 from lfattn.backends.common.composition import Composition
 from lfattn.core.band import MODES, Product
@@ -89,6 +90,7 @@ def _prepare(like: Tensor, load: Callable[[_ForDevice], None]) -> None:
             f"The tvm backend runs on CPUs and NVIDIA GPUs, got tensors on {like.device}. "
             "Use LFATTN_BACKEND=auto."
         )
+    gpus.check_capability("tvm", like.device)
     if like.dtype == torch.float64:
         raise BackendError(
             "The tvm backend has no float64 kernels. Use float32, or LFATTN_BACKEND=chunks."

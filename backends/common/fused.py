@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from lfattn.backends.common import gpus
 from lfattn.backends.common.partition import Chunks
 from lfattn.core import torch_private
 from lfattn.core.call import QKV, Call, Result, Upstream
@@ -67,7 +68,7 @@ def has_efficient_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 def has_matrix_units(device: torch.device, dtype: torch.dtype) -> bool:
     """For a dtype of half precision."""
     if device.type == "cuda":
-        return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+        return dtype == torch.float16 or gpus.capability(device) >= (8, 0)
     features = torch.cpu.get_capabilities()
     names = ("amx_bf16", "avx512_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
     return any(features.get(name) for name in names)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lfattn
-from compile_tests.support.tools import backends_used, qkv
+from compile_tests.support.tools import backends_used, qkv, run_python
 from lfattn.backends import selection
 from lfattn.kernels.tvm import toolchain
 from lfattn.kernels.tvm.cpu import library
@@ -79,3 +79,22 @@ def test_auto_warns_once_about_a_broken_backend(monkeypatch):
 def test_dense_refuses_what_cannot_fit():
     with lfattn.use_backend("dense"), pytest.raises(lfattn.BackendError, match="100000 x 100000"):
         lfattn.sliding_window(*qkv(1, 1, 100_000, 1), 4)
+
+
+def test_an_old_gpu_is_found_out_once_and_before_any_compiler_is_imported():
+    code = """
+        import sys
+        from unittest import mock
+        import pytest, torch, lfattn
+        from lfattn.backends import triton, tvm
+        from lfattn.core.call import QKV, Call
+        from lfattn.core.pattern import Pattern
+
+        x = mock.Mock(device=torch.device("cuda", 0), is_cpu=False, dtype=torch.float16)
+        with mock.patch.object(torch.cuda, "get_device_capability", return_value=(7, 5)) as asked:
+            for backend in (triton, tvm) * 2:
+                with pytest.raises(lfattn.BackendError, match="8.0 or later, got 7.5"):
+                    backend.prepare(Call(QKV(x, x, x), Pattern(1, 1)), False)
+        print(asked.call_count, [x for x in ("triton", "tvm") if x in sys.modules])
+    """
+    assert run_python(code).strip() == "1 []"

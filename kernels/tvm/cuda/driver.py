@@ -21,11 +21,6 @@ Start = Callable[[int, int, int], None]  # blocks, threads, and the address of t
 
 def load(source: str, name: str, device: torch.device) -> Start:
     major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        raise BackendError(
-            f"The tvm backend needs compute capability 8.0 or later, got {major}.{minor}. "
-            "Use LFATTN_BACKEND=chunks."
-        )
     cubin = compile_cubin(source, 10 * major + minor)
     from cuda.bindings import driver
 
