@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lfattn.core.call import ContentBias
 from lfattn.hf.models import deberta
 from lfattn.hf.models.own_attention import merged_attention
-from lfattn.hf.runtime import projections
+from lfattn.hf.runtime import projections, waveforms
 from lfattn.hf.runtime.call import CALLS, EncoderCall
 from lfattn.hf.runtime.patched_layer import Bias, Weights
 from lfattn.hf.runtime.projections import split_heads
@@ -93,7 +93,7 @@ def run_parakeet(encoder: Any, inputs: Inputs, stock: Stock) -> object:
 def parakeet_subsampling(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
     if isinstance(call := CALLS.peek(), EncoderCall) and not call.is_foreign:
         inputs["attention_mask"] = call.inputs.get("attention_mask")
-    return stock.run(inputs)
+    return waveforms.subsampled(module, inputs, stock.run)
 
 
 def parakeet_block(module: nn.Module, inputs: Inputs, stock: Stock) -> object:

@@ -21,6 +21,7 @@ from lfattn.hf.runtime import (
     subclass,
     table_rows,
     unpadding,
+    waveforms,
 )
 from lfattn.hf.runtime.input_checks import NO_GLOBALS
 from lfattn.hf.runtime.settings import Settings
@@ -84,6 +85,8 @@ class PatchPlan:
         ):
             projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
         slices.prepare(target.encoder)
+        if not family.text:
+            waveforms.prepare(target.model)
         for module in self.unpadded:
             subclass.extend(module, {"forward": unpadding.around_layer})
         if family.table is not None:
@@ -237,7 +240,8 @@ def strip(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> PreTra
             delattr(module, name + projections.SUFFIX)
 
     models, tables = (target.model, *task_models), target.tables
-    for module in (*models, *target.encoder.modules(), *tables.tables, *tables.copies):
+    before = [] if target.family.text else waveforms.feature_encoders(target.model)
+    for module in (*models, *before, *target.encoder.modules(), *tables.tables, *tables.copies):
         subclass.restore(module)
         for name in (STATE, LAYERS, SHARDING, table_rows.BEYOND):
             vars(module).pop(name, None)

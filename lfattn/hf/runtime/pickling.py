@@ -25,6 +25,7 @@ ROLES = {
     "buffers": f"{_RUNTIME}.placing:around_buffers",
     "head": f"{_RUNTIME}.forward:around_head",
     "feed-forward": f"{_RUNTIME}.slices:in_slices",
+    "feature encoder": f"{_RUNTIME}.waveforms:in_slices",
     "global projections": f"{_RUNTIME}.projections:around_attention",
     "position table": f"{_RUNTIME}.table_rows:around_lookup",
     "torch attention": f"{_RUNTIME}.multihead:around_attention",

@@ -26,7 +26,10 @@ _SHARED_HOOKS = [
 
 def written_in(function: object) -> str:
     """Its module's name. Unlike `__module__`, this is not copied by `functools.wraps`."""
-    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+    name = str(getattr(function, "__globals__", {}).get("__name__", ""))
+    inner = getattr(function, "__wrapped__", None)
+    # transformers puts its checkpointing around each layer's `forward`.
+    return written_in(inner) if inner and name == "transformers.modeling_layers" else name
 
 
 def hooks_on(module: nn.Module, *kinds: str) -> list[object]:

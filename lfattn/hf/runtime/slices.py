@@ -23,6 +23,12 @@ _EMBEDDINGS = {
     f"{x}Embeddings"
     for x in ("Bert", "Camembert", "Electra", "Longformer", "MPNet", "Roberta", "XLMRoberta")
 }
+_SPEECH = (
+    "Data2VecAudio Hubert OmniASR SEW UniSpeech UniSpeechSat WavLM LasrEncoder ParakeetEncoder"
+)
+_SPEECH_FEED_FORWARDS = {
+    f"{x}FeedForward" for x in (*_SPEECH.split(), "Wav2Vec2", "Wav2Vec2Bert", "Wav2Vec2Conformer")
+}
 # Others may not treat each token alone: dynamic quantisation takes its scale from all of them.
 _KNOWN = ("transformers.models.", "transformers.activations")
 _KNOWN_IN_TORCH = {
@@ -44,6 +50,8 @@ def _method_to_slice(module: nn.Module) -> str | None:
     cls = subclass.stock_class(type(module))
     if cls.__name__ in _EMBEDDINGS:
         return "forward" if "position_ids" in _parameters(cls, "forward") else None
+    if cls.__name__ in _SPEECH_FEED_FORWARDS:
+        return "forward" if len(_parameters(cls, "forward")) == 1 else None
     # By their count, since I-BERT's take and return scaling factors too.
     if cls.__name__.endswith("SelfOutput") and hasattr(module, "LayerNorm"):
         return "forward" if len(_parameters(cls, "forward")) == 2 else None
@@ -58,9 +66,13 @@ def _parameters(cls: type, name: str) -> Sequence[str]:
     return subclass.signature_of(method).names
 
 
+def is_eager_inference() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_tracing())
+
+
 def _are_long(*arguments: object) -> bool:
     """Whether this is eager inference on long (B, N) ids or (B, N, D) states."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_tracing():
+    if not is_eager_inference():
         return False
     is_long = False
     for x in arguments:
@@ -95,22 +107,25 @@ def in_slices(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
-    """And no hook would see the slices."""
-    if _method_to_slice(layer) is None:  # a pickle may be opened where its class has been changed
-        return False
+    # A pickle may be opened where its class has been changed.
+    return _method_to_slice(layer) is not None and is_as_written(layer)
+
+
+def is_as_written(layer: nn.Module, also_known: Sequence[type] = ()) -> bool:
+    """Whether all but its attention is stock's code, in which no hook would see the slices."""
     parts = (x for x in layer.children() if not any(map(layers_of, x.modules())))
     modules = [x for part in parts for x in part.modules()]
     if any(x.training for x in (layer, *modules)):
         return False  # dropout would draw other masks than a replay does
     if any(map(_holds_a_function, (layer, *modules))):
         return False
-    return all(_is_known(x) and is_plain(x) for x in modules)
+    return all(_is_known(x, also_known) and is_plain(x) for x in modules)
 
 
-def _is_known(module: nn.Module) -> bool:
+def _is_known(module: nn.Module, also_known: Sequence[type]) -> bool:
     """By where its `forward` was written, too, since that can be replaced on the class."""
     cls = type(module)
-    if cls in _KNOWN_IN_TORCH:
+    if cls in _KNOWN_IN_TORCH or cls in also_known:
         return written_in(cls.forward).startswith("torch.nn.modules.")
     return cls.__module__.startswith(_KNOWN) and written_in(cls.forward).startswith(_KNOWN)
 
