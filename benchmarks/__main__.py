@@ -24,6 +24,7 @@ from benchmarks import (
     models,
     padding,
     portable,
+    rates,
     record,
     recordings,
     scaling,
@@ -39,6 +40,7 @@ SUITES: dict[str, Any] = {
     "headline": headline,
     "features": features,
     "shapes": shapes,
+    "rates": rates,
     "scaling": scaling,
     "limits": limits,
     "portable": portable,
@@ -57,7 +59,7 @@ SUITES: dict[str, Any] = {
 }
 # Whether glibc gives a peer's temporaries back, to be faulted in again, differs from run to run,
 # and can triple its time. In these suites it keeps them.
-_KEEP_MEMORY = ("headline", "shapes", "scaling", "portable", "decoders", "unserved")
+_KEEP_MEMORY = ("headline", "shapes", "rates", "scaling", "portable", "decoders", "unserved")
 _GLIBC_KEEPS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
@@ -87,6 +89,7 @@ def main() -> None:
     can_run = {
         "gpu": device == "cuda",
         "host": importlib.util.find_spec("triton") is not None,
+        "rates": device == "cpu",
         "distributed": device == "cpu",
     }
     for name in options.suites or [x for x in SUITES if can_run.get(x, True)]:

@@ -13,23 +13,27 @@ from lfattn.core.table import format_table
 FORWARDS = {"forward": 1, "training": 3.5}  # a backward counts as 2.5 forwards
 
 
-def measure(base: Workload, rounds: int) -> dict[str, Any]:
+def products(base: Workload) -> tuple[int, list[Runner]]:
+    """The FLOPs of a large matrix product, and torch's ways to compute it."""
     side = min(base.length, 2048 if base.device == "cpu" else 8192)
     square = torch.randn(side, side, device=base.device, dtype=base.torch_dtype)
-    field = entries(
-        base, [ours("auto"), ours("chunks"), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA]
-    )
-    field.append(Entry("lfattn auto, no globals", ours("auto"), base.but(globals=0)))
-    products = [Runner("forward", "product", "auto", lambda: [square @ square])]
+    ways = [Runner("forward", "product", "auto", lambda: [square @ square])]
     if base.device == "cpu" and base.dtype == "float32" and torch.backends.mkldnn.is_available():
         # `torch.mm` is MKL's, which on AMD's CPUs is well below what they can do.
         packed = square.to_mkldnn()
         linear = torch.nn.functional.linear
-        products.append(Runner("forward", "product", "auto", lambda: [linear(packed, packed)]))
-    seconds = race(field, 3 * rounds, products)
+        ways.append(Runner("forward", "product", "auto", lambda: [linear(packed, packed)]))
+    return 2 * side**3, ways
+
+
+def measure(base: Workload, rounds: int) -> dict[str, Any]:
+    field = entries(base, [ours("auto"), FLEX, DENSE_SDPA, LONGFORMER, *BLOCKED_SDPA])
+    field.append(Entry("lfattn auto, no globals", ours("auto"), base.but(globals=0)))
+    flops, ways = products(base)
+    seconds = race(field, 3 * rounds, ways)
     return {
         "workload": dataclasses.asdict(base),
-        "product_flops_per_second": 2 * side**3 / seconds["forward"].pop("product"),
+        "product_flops_per_second": flops / seconds["forward"].pop("product"),
         "seconds": seconds,
     }
 

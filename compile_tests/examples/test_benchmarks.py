@@ -18,7 +18,9 @@ from benchmarks import (
     memory,
     models,
     padding,
+    portable,
     race,
+    rates,
     scaling,
     shapes,
     speech,
@@ -68,6 +70,8 @@ def test_speech_scores_a_model_against_its_own_words(tmp_path):
 def test_features_and_the_plot(monkeypatch, tmp_path):
     assert "dilation 4" in features.report(features.measure(TINY, 1))
     assert "window 32" in shapes.report(shapes.measure(TINY, 1))
+    assert "bfloat16" in portable.report(portable.measure(TINY, 1))
+    assert "MiniLM" in rates.report({"any": rates.shares(TINY, 1)})
     monkeypatch.setattr(scaling, "LENGTHS", (64, 128))
     monkeypatch.setattr(scaling, "FLEX", contenders.DENSE_SDPA)
     results = scaling.measure(TINY, 1)

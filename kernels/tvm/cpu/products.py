@@ -5,6 +5,7 @@ product's depth by `pair_rows` or `pair_columns`, which otherwise do nothing.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 from lfattn.kernels.tvm import ir
@@ -12,7 +13,7 @@ from lfattn.kernels.tvm.cpu import bfloat16_pairs
 from lfattn.kernels.tvm.cpu.cache_lines import FLOATS_PER_LINE, prefetch
 from lfattn.kernels.tvm.cpu.interface import NARROW_ROWS
 from lfattn.kernels.tvm.cpu.schedule import Schedule, Tile
-from lfattn.kernels.tvm.ir import Array, Expr, let, loop, when
+from lfattn.kernels.tvm.ir import Array, Expr, T, let, loop, when
 
 UNROLL = 4  # steps of the depth in one turn of the innermost loop
 
@@ -75,18 +76,18 @@ class Products:
 
         `before` is emitted before each register tile, whose arithmetic can hide a prefetch.
         """
-        simd = self.simd
+        simd, has_steps = self.simd, self.schedule.has_steps
         # Both operands are filled up with zeros, so the loop needs no remainder.
         turns = let(ir.ceil_div(head_dim, self._per_step * UNROLL))
 
-        def emit(rows: int, vectors: int) -> None:
-            with self._register_tiles(tile, rows) as j:
+        def emit(start: Expr, stop: Expr, rows: int, vectors: int, lane: Expr = 0) -> None:
+            with self._register_tiles(start, stop, rows) as j:
                 if before:
                     before(j)
                 acc = simd.microkernel(
                     turns * UNROLL,
                     lambda r, k: keys[(j + r) * stride + k],
-                    lambda k, v: simd.load(q_t, k * simd.tile_m + v * simd.lanes),
+                    lambda k, v: simd.load(q_t, k * simd.tile_m + lane + v * simd.lanes),
                     lambda r, v: simd.splat(0.0),
                     vectors=vectors,
                     rows=rows,
@@ -95,10 +96,20 @@ class Products:
                 )
                 if scale is not None:
                     acc = [[x * simd.splat(scale) for x in row] for row in acc]
-                idle = [simd.splat(0.0)] * (simd.vectors - vectors)
-                simd.store_tile(result.at(j * simd.tile_m), simd.tile_m, [x + idle for x in acc])
+                idle = [simd.splat(0.0)] * (0 if has_steps else simd.vectors - vectors)
+                target = result.at(j * simd.tile_m + lane)
+                simd.store_tile(target, simd.tile_m, [x + idle for x in acc])
 
-        self._with_register_tile(tile, emit)
+        if not has_steps:
+            self._with_register_tile(tile, functools.partial(emit, tile.start, tile.stop))
+            return
+        middle, middle_stop = let(tile.starts[simd.vectors - 1]), let(tile.stops[0])
+        emit(middle, middle_stop, simd.rows, simd.vectors)
+        with loop(2 * tile.vectors) as edge:
+            v, is_left = let(ir.div(edge, 2)), ir.mod(edge, 2) == 0
+            start = let(T.Select(is_left, tile.starts[v], middle_stop))
+            stop = let(T.Select(is_left, middle, tile.stops[v]))
+            emit(start, stop, NARROW_ROWS, 1, let(v * simd.lanes))
 
     def gemm_pv(
         self,
@@ -116,6 +127,7 @@ class Products:
         values, p = values.at(let(first * stride)), p.at(let(first * simd.tile_m))
 
         def emit(rows: int, vectors: int) -> None:
+            parts = self._parts(tile, vectors, first) if self.schedule.has_steps else ()
             with loop(ir.ceil_div(head_dim, rows)) as group:
                 column = let(group * rows)
                 target = acc.at(column * simd.tile_m)
@@ -128,6 +140,7 @@ class Products:
                     rows=rows,
                     unroll=UNROLL,
                     multiply_add=self._multiply_add,
+                    parts=parts,
                 )
                 simd.add_tile(target, simd.tile_m, new, rescale)
 
@@ -139,7 +152,7 @@ class Products:
         # The last register tile runs over into keys that this tile doesn't see.
         simd.fill(p.at(tile.stop * simd.tile_m), simd.rows * simd.tile_m, 0.0)
         depth = let(tile.vectors * (simd.lanes // self._per_step))
-        with self._register_tiles(tile, simd.rows) as j:
+        with self._register_tiles(tile.start, tile.stop, simd.rows) as j:
             with loop(ir.div(stride, 2 * simd.lanes)) as pair:
                 column = let(pair * 2 * simd.lanes)
                 target = acc.at(let(j * stride + column))
@@ -165,7 +178,15 @@ class Products:
             emit(NARROW_ROWS, 1)
 
     @contextlib.contextmanager
-    def _register_tiles(self, tile: Tile, rows: int) -> Iterator[Expr]:
+    def _register_tiles(self, start: Expr, stop: Expr, rows: int) -> Iterator[Expr]:
         """Loop over the first key of each register tile."""
-        with loop(ir.ceil_div(tile.stop - tile.start, rows)) as group:
-            yield let(tile.start + group * rows)
+        with loop(ir.ceil_div(stop - start, rows)) as group:
+            yield let(start + group * rows)
+
+    def _parts(self, tile: Tile, vectors: int, first: Expr) -> list[tuple[Expr, Expr, range]]:
+        """Along the keys, the vectors join one by one, and then leave one by one."""
+        each = range(vectors)
+        ends = [*(tile.starts[v] for v in each), *(tile.stops[v] for v in each)]
+        steps = [let(ir.ceil_div(x, self._per_step) - first) for x in ends]
+        live = [*(each[: v + 1] for v in each), *(each[v:] for v in each[1:])]
+        return list(zip(steps[:-1], steps[1:], live, strict=True))

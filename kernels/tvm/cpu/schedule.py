@@ -17,6 +17,7 @@ need a mask.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -56,22 +57,29 @@ class Tile(NamedTuple):
     vectors: Expr  # 1 if its rows fit in one, as a few global rows do, and else all
     start: Expr  # the half-open range of the keys that any of its rows sees
     stop: Expr
-    unmasked_low: Expr  # every row sees the keys from this position to `unmasked_high`
-    unmasked_high: Expr
+    # For each vector of rows, the part of that range which is computed. All share its middle.
+    starts: Array
+    stops: Array
+    unmasked_low: Array  # a vector's rows all see the keys from this position to `unmasked_high`
+    unmasked_high: Array
 
 
 class Schedule:
-    """With `halo`, also visits the rows outside the split that see keys inside it."""
+    """With `halo`, also visits the rows outside the split that see keys inside it.
+
+    Without, a tile follows the band's edges in steps of one vector, and leaves out its corners.
+    """
 
     def __init__(self, arguments: Arguments, packer: Packer, halo: bool, panel_rows: int) -> None:
         self.arguments, self.packer, self.halo = arguments, packer, halo
-        self.tile_m = packer.simd.tile_m
+        self.tile_m, self.has_steps = packer.simd.tile_m, not halo
         self.panel_rows = panel_rows
         # For each row of the panel. It sees the keys from `row_low` to `row_high`.
         self.row_position, self.row_valid, self.row_low, self.row_high = (
             Array.local(self.panel_rows, "int32") for _ in range(4)
         )
-        self._tile_bounds = [Array.local(panel_rows // self.tile_m, "int32") for _ in range(4)]
+        # For each vector of rows: the union of their ranges, then the intersection.
+        self._bounds = [Array.local(panel_rows // packer.simd.lanes, "int32") for _ in range(4)]
         # A key's slot is its place among the tile's candidates, of which some were left out.
         self.key_position, self.key_slot = (Array.local(TILE_N, "int32") for _ in range(2))
         # A register tile may run over the last key. What it computes there is never used.
@@ -159,16 +167,41 @@ class Schedule:
     def tiles(self, panel: Panel, keys: KeyTile) -> Iterator[Tile]:
         """Loop over the panel's tiles that see any of the keys."""
         position, simd = self.key_position, self.packer.simd
+        each = range(simd.vectors)
         with loop(ir.ceil_div(panel.count, self.tile_m)) as index:
-            low, high, *unmasked = (let(bound[index]) for bound in self._tile_bounds)
-            with when(ir.all_of(low <= position[keys.count - 1], high >= position[0])):
-                start, stop = (self.keys_before(keys, x) for x in (low, high + 1))
+            lows, highs, *unmasked = (x.at(let(index * simd.vectors)) for x in self._bounds)
+            # From one vector to the next, neither end moves back.
+            low = [let(functools.reduce(T.min, [lows[u] for u in each[v:]])) for v in each]
+            high = [let(functools.reduce(T.max, [highs[u] for u in each[: v + 1]])) for v in each]
+            with when(ir.all_of(low[0] <= position[keys.count - 1], high[-1] >= position[0])):
+                start, stop = (self.keys_before(keys, x) for x in (low[0], high[-1] + 1))
                 with when(start < stop):
-                    row = let(index * self.tile_m)
-                    if self.arguments.variant.bfloat16_dot:  # which takes keys in pairs
-                        start = let(start - ir.mod(start, 2))
+                    row, start = let(index * self.tile_m), self._in_pairs(start)
                     vectors = T.Select(panel.count - row > simd.lanes, i64(simd.vectors), i64(1))
-                    yield Tile(row, let(vectors), start, stop, *unmasked)
+                    steps = self._steps(keys, start, stop, low, high)
+                    yield Tile(row, let(vectors), start, stop, *steps, *unmasked)
+
+    def _steps(
+        self, keys: KeyTile, start: Expr, stop: Expr, low: list[Expr], high: list[Expr]
+    ) -> tuple[Array, Array]:
+        count = self.packer.simd.vectors
+        starts, stops = Array.local(count, "int64"), Array.local(count, "int64")
+        for v in range(count):
+            starts[v], stops[v] = start, stop
+        if self.has_steps:
+            for v in range(1, count):
+                starts[v] = self._in_pairs(T.min(self.keys_before(keys, low[v]), stop))
+            for v in range(count - 1):
+                end = self._in_pairs(self.keys_before(keys, high[v] + 1), up=True)
+                stops[v] = T.min(T.max(end, starts[count - 1]), stop)
+        return starts, stops
+
+    def _in_pairs(self, key: Expr, up: bool = False) -> Expr:
+        """Rounded to an even key, for the products that take two at a time."""
+        if not self.arguments.variant.bfloat16_dot:
+            return key
+        key = let(key + int(up))
+        return let(key - ir.mod(key, 2))
 
     def prefetch_next_key(self, task: Task, panel: Panel, keys: KeyTile) -> None:
         """For each register tile, so that the lines are few enough to arrive behind its work."""
@@ -216,11 +249,14 @@ class Schedule:
         return let(T.min(ir.ceil_div(end - first, dilation), most)), owned
 
     def keys_before(self, keys: KeyTile, position: Expr) -> Expr:
-        """How many of them lie before a position, by bisection."""
-        found = Variable(i64(0))
-        for bit in reversed(range(TILE_N.bit_length())):
-            more = let(T.min(found.value + 2**bit, keys.count))
-            found.value = T.Select(self.key_position[more - 1] < position, more, found.value)
+        """How many of them lie before a position. It takes a bisection only if they have gaps."""
+        first = let(self.key_position[0])
+        found = Variable(T.min(T.max(i64(position - first), 0), keys.count))
+        with when(i64(self.key_position[keys.count - 1] - first) >= keys.count):
+            found.value = i64(0)
+            with loop(TILE_N.bit_length()) as step:
+                more = let(T.min(found.value + (i64(TILE_N) >> step), keys.count))
+                found.value = T.Select(self.key_position[more - 1] < position, more, found.value)
         return let(found.value)
 
     def _position(self, task: Task, index: Expr, is_global: Expr) -> Expr:
@@ -237,15 +273,15 @@ class Schedule:
             self.row_position[r], self.row_valid[r] = i32(0), i32(0)
 
     def _set_ranges(self, task: Task, panel: Panel, unbounded: Expr) -> tuple[Expr, Expr]:
-        """Fill in each row's and each tile's range of positions, and return the panel's."""
+        """Fill in each row's and each vector's range of positions, and return the panel's."""
         inputs = self.arguments.inputs
         behind = let(T.Select(unbounded, i64(FAR), inputs.left * panel.dilation))
         ahead = let(T.Select(unbounded, i64(FAR), inputs.right * panel.dilation + inputs.block - 1))
         panel_low, panel_high = Variable(i32(FAR)), Variable(i32(-1))
-        with loop(ir.ceil_div(panel.count, self.tile_m)) as index:
-            # The union of the rows' ranges, then their intersection.
+        lanes, vectors = self.packer.simd.lanes, self.packer.simd.vectors
+        with loop(ir.ceil_div(panel.count, self.tile_m) * vectors) as index:
             bounds = [Variable(i32(start)) for start in (FAR, -1, -1, FAR)]
-            with loop(index * self.tile_m, (index + 1) * self.tile_m) as r:
+            with loop(index * lanes, (index + 1) * lanes) as r:
                 self.row_low[r], self.row_high[r] = i32(FAR), i32(-1)
                 with when(self.row_valid[r] != 0):
                     position = let(i64(self.row_position[r]))
@@ -259,7 +295,7 @@ class Schedule:
                         bounds, (T.min, T.max, T.max, T.min), (low, high, low, high), strict=True
                     ):
                         bound.value = pick(bound.value, x)
-            for array, bound in zip(self._tile_bounds, bounds, strict=True):
+            for array, bound in zip(self._bounds, bounds, strict=True):
                 array[index] = bound.value
             panel_low.value = T.min(panel_low.value, bounds[0].value)
             panel_high.value = T.max(panel_high.value, bounds[1].value)

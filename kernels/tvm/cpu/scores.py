@@ -10,7 +10,7 @@ from lfattn.kernels.tvm.cpu.interface import ContentInputs
 from lfattn.kernels.tvm.cpu.products import Products
 from lfattn.kernels.tvm.cpu.relative_bias import RelativeBias
 from lfattn.kernels.tvm.cpu.schedule import KeyTile, Panel, Schedule, Tile
-from lfattn.kernels.tvm.ir import Array, Expr, T, Variable, let, loop, when
+from lfattn.kernels.tvm.ir import Array, Expr, T, let, loop, when
 
 
 class Scorer:
@@ -66,29 +66,26 @@ class Scorer:
                 simd.store(slope, at, simd.splat(1.0) - tanh * tanh)
 
     def _apply_mask(self, keys: KeyTile, tile: Tile) -> None:
-        schedule, position = self.schedule, self.schedule.key_position
-        first = Variable(tile.start)
-        with when(position[tile.start] < tile.unmasked_low):
-            first.value = T.min(schedule.keys_before(keys, tile.unmasked_low), tile.stop)
-            self._mask_keys(tile, tile.start, first.value)
-        with when(position[tile.stop - 1] > tile.unmasked_high):
-            beyond = schedule.keys_before(keys, tile.unmasked_high + 1)
-            self._mask_keys(tile, T.max(beyond, first.value), tile.stop)
+        schedule = self.schedule
+        with loop(tile.vectors) as v:
+            start, stop = let(tile.starts[v]), let(tile.stops[v])
+            first = let(T.max(T.min(schedule.keys_before(keys, tile.unmasked_low[v]), stop), start))
+            beyond = schedule.keys_before(keys, tile.unmasked_high[v] + 1)
+            self._mask_keys(tile, v, start, first)
+            self._mask_keys(tile, v, let(T.max(beyond, first)), stop)
 
-    def _mask_keys(self, tile: Tile, start: Expr, stop: Expr) -> None:
-        simd, schedule = self.simd, self.schedule
+    def _mask_keys(self, tile: Tile, vector: Expr, start: Expr, stop: Expr) -> None:
+        simd, schedule, lane = self.simd, self.schedule, let(vector * self.simd.lanes)
         sign, infinity = simd.splat(T.int32(-(2**31))), simd.splat(T.int32(0x7F800000))
-        ranges = {
-            x: [let(simd.load(end, tile.row + x)) for end in (schedule.row_low, schedule.row_high)]
-            for x in simd.vector_starts()
-        }
+        low, high = (
+            let(simd.load(end, tile.row + lane)) for end in (schedule.row_low, schedule.row_high)
+        )
         with loop(start, stop) as j:
             key = let(simd.splat(schedule.key_position[j]))
-            for vector, (low, high) in ranges.items():
-                # The limit is -inf outside the range. Inside it is inf, which a NaN becomes and
-                # `exp` turns back. A plain select would be a masked store, slow on AMD's CPUs.
-                bits = ((key - low) | (high - key)) & sign | infinity
-                limit = let(T.reinterpret(simd.typed("float32"), bits))
-                at = j * simd.tile_m + vector
-                score = let(simd.load(self.scores, at))
-                simd.store(self.scores, at, T.Select(score < limit, score, limit))
+            # The limit is -inf outside the range. Inside it is inf, which a NaN becomes and `exp`
+            # turns back. A plain select would be a masked store, slow on AMD's CPUs.
+            bits = ((key - low) | (high - key)) & sign | infinity
+            limit = let(T.reinterpret(simd.typed("float32"), bits))
+            at = j * simd.tile_m + lane
+            score = let(simd.load(self.scores, at))
+            simd.store(self.scores, at, T.Select(score < limit, score, limit))

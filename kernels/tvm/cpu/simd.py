@@ -56,20 +56,23 @@ class Simd:
         rows: int | None = None,
         unroll: int = 1,
         multiply_add: Callable[[Expr, Expr, Expr], Expr] | None = None,
+        parts: Sequence[tuple[Expr, Expr, range]] = (),
     ) -> list[list[Expr]]:
         """result[r][v] = initial(r, v) + the sum over k of scalar(r, k) * vector(k, v).
 
-        One operand is only ever broadcast, so it needs no particular layout.
+        One operand is only ever broadcast, so it needs no particular layout. `parts` may cut the
+        depth into ranges, each with the vectors that take part in it.
         """
         columns, multiply_add = range(vectors or self.vectors), multiply_add or self.fma
         acc = [[Variable(initial(r, v)) for v in columns] for r in range(rows or self.rows)]
-        for steps in unrolled(0, depth, unroll):
-            for k in steps:
-                loaded = [let(vector(k, v)) for v in columns]
-                for r, row in enumerate(acc):
-                    factor = let(self.splat(scalar(r, k)))
-                    for register, operand in zip(row, loaded, strict=True):
-                        register.value = multiply_add(factor, operand, register.value)
+        for start, stop, live in parts or [(0, depth, columns)]:
+            for steps in unrolled(start, stop, unroll if live == columns else 1):
+                for k in steps:
+                    loaded = {v: let(vector(k, v)) for v in live}
+                    for r, row in enumerate(acc):
+                        factor = let(self.splat(scalar(r, k)))
+                        for v, operand in loaded.items():
+                            row[v].value = multiply_add(factor, operand, row[v].value)
         return [[register.value for register in row] for row in acc]
 
     def store_tile(self, target: Array, stride: Expr, acc: list[list[Expr]]) -> None:
