@@ -71,11 +71,11 @@ class Products(Protocol):
 
 
 class Chunks(NamedTuple):
-    """`count` chunks of `size` rows. Each has its own keys, which begin `size` after the last's."""
+    """A `number` of chunks of `size` rows. Each one's keys begin `size` after the last one's."""
 
     dtype: torch.dtype
     size: int
-    count: int = 1
+    number: int = 1
 
     def __call__(self, mode: Mode, a: Tensor, b: Tensor, scale: float = 1.0) -> Tensor:
         a, b = self.rows(a.to(self.dtype)), b.to(self.dtype)
@@ -88,24 +88,24 @@ class Chunks(NamedTuple):
         return out if scale == 1 else out.mul_(scale)
 
     def rows(self, x: Tensor) -> Tensor:
-        """(B, H, rows, ...) as (B, H, count, size, ...)"""
-        return x.unflatten(2, (self.count, self.size))
+        """(B, H, rows, ...) as (B, H, chunks, size, ...)"""
+        return torch.unflatten(x, 2, (self.number, self.size))
 
     def keys(self, x: Tensor) -> Tensor:
-        """(B, H, keys, ...) as overlapping views, (B, H, count, columns, ...)"""
-        columns = x.shape[2] - (self.count - 1) * self.size
+        """(B, H, keys, ...) as overlapping views, (B, H, chunks, columns, ...)"""
+        columns = x.shape[2] - (self.number - 1) * self.size
         return x.unfold(2, columns, self.size).movedim(-1, 3)
 
     def summed(self, x: Tensor) -> Tensor:
         """The transpose of `keys`: adds up each key's terms, in a fixed order."""
-        if self.count == 1:
+        if self.number == 1:
             return x[:, :, 0]
         parts = x.split(self.size, 3)
-        shape = (*x.shape[:2], self.count + len(parts) - 1, self.size, x.shape[4])
+        shape = (*x.shape[:2], self.number + len(parts) - 1, self.size, x.shape[4])
         total = x.new_zeros(shape, dtype=self.dtype)
         for ahead, part in enumerate(parts):
-            total[:, :, ahead : ahead + self.count, : part.shape[3]].add_(part)
-        return total.flatten(2, 3)[:, :, : (self.count - 1) * self.size + x.shape[3]]
+            total[:, :, ahead : ahead + self.number, : part.shape[3]].add_(part)
+        return total.flatten(2, 3)[:, :, : (self.number - 1) * self.size + x.shape[3]]
 
 
 class Piece(NamedTuple):
@@ -130,7 +130,7 @@ class Piece(NamedTuple):
         return (self.j - self.i).flatten(1, 3)
 
     def by_chunk(self, scores: Tensor) -> Tensor:
-        return scores.unflatten(2, self.i.shape[2:4])
+        return torch.unflatten(scores, 2, self.i.shape[2:4])
 
 
 def head_runs(pattern: Pattern, heads: int, key_heads: int) -> Iterator[Heads]:

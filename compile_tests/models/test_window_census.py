@@ -34,7 +34,7 @@ def _wider(call):
 
 
 def _unpadded(call):
-    return call._replace(masks=call.masks._replace(attention_mask=None))
+    return call._replace(masks=call.masks._replace(key_mask=None))
 
 
 def _with_no_key_gradient(call):

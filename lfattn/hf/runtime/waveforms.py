@@ -112,17 +112,16 @@ class _WholeNorm(TorchFunctionMode):
 
     def __init__(self, convolution: nn.Module, samples: Tensor) -> None:
         super().__init__()
-        count, means, squares = 0, [], []
+        moments, sizes = [], []
         for cut in _cuts(samples, [convolution], 64 * _frames_in_a_slice(samples)):
             out = convolution(samples[:, None, cut])
             out = out.to(torch.promote_types(out.dtype, torch.float32))
-            variance, mean = torch.var_mean(out, 2, correction=0, keepdim=True)
-            count += out.shape[2]
-            means.append((mean, out.shape[2]))
-            squares.append(variance * out.shape[2])
-        self.mean = sum(mean * (size / count) for mean, size in means)
-        between = sum((mean - self.mean).square() * size for mean, size in means)
-        self.variance = (sum(squares) + between) / count
+            moments.append(torch.var_mean(out, 2, correction=0))
+            sizes.append(out.shape[2])
+        variances, means = (torch.stack(x, 2) for x in zip(*moments, strict=True))
+        shares = means.new_tensor(sizes) / sum(sizes)
+        self.mean = (means * shares).sum(2, keepdim=True)
+        self.variance = ((variances + (means - self.mean).square()) * shares).sum(2, keepdim=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.group_norm:
