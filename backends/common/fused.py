@@ -31,6 +31,11 @@ def applies(call: Call, upstream: Upstream | None) -> bool:
     return fits and None not in efficient and has_efficient_kernel(query.device, _dtype(query))
 
 
+def readied(qkv: QKV) -> QKV:
+    """Infinite keys become NaN. For scores that are all -inf, the kernels give an `lse` of 0."""
+    return qkv._replace(key=qkv.key.add(qkv.key, alpha=0))
+
+
 def attend(qkv: QKV, chunks: Chunks, allowed: Tensor, scale: float) -> Result:
     """Takes and gives a piece's (B, H, tokens, D). A row with no key gets an `lse` of -inf."""
     inputs = _inputs(qkv, chunks, allowed)
@@ -87,7 +92,8 @@ def _readable(x: Tensor, head_dim: int) -> Tensor:
     """As the kernels take it: one head size for all, and aligned rows. Seldom a copy."""
     x = x.resolve_neg().to(_dtype(x))
     steps = (x.data_ptr() // x.element_size(), *x.stride()[:3])
-    if x.shape[3] == head_dim and x.stride(3) == 1 and not any(n % _ALIGNMENT for n in steps):
+    has_rows = x.shape[3] == head_dim <= x.stride(2) and x.stride(3) == 1
+    if has_rows and not any(n % _ALIGNMENT for n in steps):
         return x
     wide = x.new_zeros(*x.shape[:3], head_dim)
     wide[..., : x.shape[3]] = x

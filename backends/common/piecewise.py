@@ -16,6 +16,9 @@ from lfattn.core.layout import empty_heads
 
 def forward(call: Call, pieces: Iterable[Piece], fuses: bool = False) -> Result:
     call = _readied(call)
+    if fuses:
+        special = call.global_qkv and fused.readied(call.global_qkv)
+        call = call._replace(qkv=fused.readied(call.qkv), global_qkv=special)
     out, lse = call.empty_result()
     result = Result(torch.zeros_like(out, dtype=call.accumulate_dtype), lse.fill_(-math.inf))
     for piece in pieces:

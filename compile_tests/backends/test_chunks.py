@@ -82,6 +82,25 @@ def test_a_nan_is_not_swallowed(way):
             assert lfattn.sliding_window(*inputs, 4)[0, :, 9].isnan().all()
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_an_infinite_global_key_leaves_no_row_finite_and_wrong(way):
+    inputs, first = qkv(1, 1, 100), torch.arange(100)[None] == 0
+    inputs[1][0, 0, 0, 0] = torch.inf
+    found = {}
+    for name in ("chunks", "dense"):
+        with WAYS[way](), lfattn.use_backend(name):
+            found[name] = lfattn.sliding_window(*inputs, 4, global_attention_mask=first)
+    is_finite = found["chunks"].isfinite()
+    torch.testing.assert_close(found["chunks"][is_finite], found["dense"][is_finite])
+
+
+def test_rows_that_overlap():
+    x = torch.randn(1, 1, 1000, dtype=torch.bfloat16).unfold(2, 32, 8)
+    with WAYS["flash"](), lfattn.use_backend("chunks"):
+        found, expected = (lfattn.sliding_window(y, y, y, 16) for y in (x, x.contiguous()))
+    assert torch.equal(found, expected)
+
+
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_torchs_gpu_kernel_is_used_only_if_its_trial_passes(fault, monkeypatch, tmp_path, recwarn):
     monkeypatch.setenv("LFATTN_CACHE_DIR", str(tmp_path))

@@ -223,6 +223,19 @@ def test_the_trial_run_judges_alike_in_every_precision(dtype, setting):
     assert_close(list(sound.parameters()), weights, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "hubert"])
+def test_the_trial_run_of_a_half_precision_model_on_disk(model_type, tmp_path):
+    stock = tiny(model_type).bfloat16()
+    stock.save_pretrained(tmp_path)
+    places = {
+        name: "cpu" for name, _ in [*stock.named_children(), *stock.named_parameters(recurse=False)]
+    }
+    places["layers" if model_type == "llama" else "encoder"] = "disk"
+    model = AutoModel.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "off")
+    lfattn.patch(model, window=64)
+    assert {x.dtype for x in model.parameters()} == {torch.bfloat16}
+
+
 def test_checking_a_copied_attention_class_changes_no_weight():
     model = tiny("longformer")
     for layer in model.encoder.layer:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lfattn.core.nested import each, tensors_in
+from lfattn.hf.runtime.subclass import Inputs
 
 _HALF = (torch.bfloat16, torch.float16)
 
@@ -22,7 +23,8 @@ def dtype_of_trial(model: Any) -> torch.dtype:
 
 
 @contextlib.contextmanager
-def exact(model: nn.Module) -> Iterator[None]:
+def exact(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
+    """Gives a copy of the inputs for the run."""
     backends: Any = torch.backends
     settings = (
         backends.cuda.matmul,
@@ -35,25 +37,30 @@ def exact(model: nn.Module) -> Iterator[None]:
             if setting.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
                 setting.fp32_precision = "ieee"
-        has_half = any(x.dtype in _HALF for x in model.parameters())
-        if has_half and dtype_of_trial(model) not in _HALF:
-            stack.enter_context(_InFloat32())
-        yield
+        if dtype_of_trial(model) not in _HALF:
+            inputs = each(_widened, inputs)
+            if any(x.dtype in _HALF for x in model.parameters()):
+                stack.enter_context(_InFloat32())
+        yield each(torch.clone, inputs)
 
 
 class _InFloat32(TorchFunctionMode):
-    """Widens each weight as it is used, since a second copy of them all may not fit."""
+    """Widens each weight as it meets the input, since a second copy of them all may not fit.
+
+    What is done to weights alone stays as it is, since it may be their loading from a disk.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("__get__", "__set__"):
-            return func(*args)
-        args = [_widened_dtype(x) for x in args]
-        kwargs = {name: _widened_dtype(x) for name, x in (kwargs or {}).items()}
-        # Otherwise it reads only weights, as a lookup in a large table does.
-        if any(x.dtype == torch.float32 for x in tensors_in((args, kwargs))):
-            args, kwargs = each(_widened, (args, kwargs))
-        result = func(*args, **kwargs)
-        return _widened(result) if isinstance(result, Tensor) else result
+        kwargs = kwargs or {}
+        dtypes = {x.dtype for x in tensors_in((args, kwargs))}
+        if torch.float32 not in dtypes and not dtypes.isdisjoint(_HALF):
+            result = func(*args, **kwargs)
+            is_lookup = torch.long in dtypes or torch.int in dtypes
+            return each(_widened, result) if is_lookup else result
+        if func not in (Tensor.view, torch.frombuffer):  # whose dtype says what the bytes are
+            args = [_widened_dtype(x) for x in args]
+            kwargs = {name: _widened_dtype(x) for name, x in kwargs.items()}
+        return func(*each(_widened, args), **each(_widened, kwargs))
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -235,9 +235,9 @@ def _run(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     with (
         torch.random.fork_rng(gpus),
         torch.autocast("cuda" if gpus else "cpu", enabled=False),
-        precision.exact(model),
+        precision.exact(model, inputs) as copied,
     ):
-        out = next(tensors_in(part(**each(torch.clone, inputs)))).float()
+        out = next(tensors_in(part(**copied))).float()
     if not target.family.text or inputs.get("attention_mask") is None:
         return out
     real = inputs["attention_mask"] == 1
