@@ -93,7 +93,9 @@ def test_patching_a_model_that_uses_it(model_type, tmp_path):
     assert_close(lfattn.patch(ours, window=4)(**inputs)[0], expected, **CLOSE)
 
     ours.save_pretrained(tmp_path)
-    for options in ({}, OURS):
+    assert lfattn.describe(AutoModel.from_pretrained(tmp_path)).patched
+    # Not by default, where transformers 5.10 gives T5Gemma's decoder SDPA, and so drops its cap.
+    for options in ({"attn_implementation": "eager"}, OURS):
         loaded = AutoModel.from_pretrained(tmp_path, **options)
         assert lfattn.describe(loaded).patched
         assert_close(loaded(**inputs)[0], expected, **CLOSE)
