@@ -60,6 +60,7 @@ def measure_one(
     name: str, base: Workload, rounds: int, lengths: list[int], **settings: Any
 ) -> dict[str, Any]:
     """`settings` go into the model's config."""
+    torch.compiler.reset()  # or FlexAttention would reach Dynamo's limit on recompiles
     model, cases = build(base, **MODELS[name] | settings), []
     for which in PASSES:
         ways = [OURS, *(x for x in PEERS if _takes(model, x))]
