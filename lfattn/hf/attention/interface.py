@@ -15,12 +15,12 @@ from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.runtime import fast_paths, patched_layer
 from lfattn.hf.runtime.config_view import IMPLEMENTATION
 from lfattn.hf.runtime.patched_layer import PatchedLayer, Weights
-from lfattn.hf.runtime.subclass import Inputs, is_extended
+from lfattn.hf.runtime.subclass import Inputs
 
 
 def make_mask(short: int = window_mask.SHORT, **request: Any) -> WindowMask | Tensor | None:
     """A `WindowMask` for the layers of a model with a window, and else stock's mask."""
-    if is_extended(request.get("config")):
+    if patched_layer.is_patched_config(request.get("config")):
         return patched_layer.mask(**request)
     if isinstance(given := request.get("attention_mask"), WindowMask):
         return given  # `generate` makes the masks ahead for a static cache

@@ -28,6 +28,7 @@ class EncoderCall(Scope):
     def __init__(self, state: State, inputs: Inputs, splits: bool, is_foreign: bool) -> None:
         super().__init__(state.depth)
         self.state, self.inputs, self.splits, self.is_foreign = state, inputs, splits, is_foreign
+        self.config: object = None  # the encoder's
         self.length = 0  # of a text, with its padding
         self.known_layout: masks.Layout | None = None
         self.positions: Tensor | None = None  # for a table that takes no `position_ids`

@@ -101,6 +101,7 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
     # With flash attention, transformers splits by `position_ids` in every family.
     splits = family.splits or state.settings.splits or "flash" in implementation
     call = EncoderCall(state, inputs, splits and not is_foreign, is_foreign)
+    call.config = getattr(encoder, "config", None)
     call.may_wait = implementation not in ("", "eager")
     call.wants_weights = input_checks.wants_weights(encoder, inputs)
 

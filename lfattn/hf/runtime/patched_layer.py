@@ -31,6 +31,13 @@ def is_patched(module: nn.Module) -> bool:
     return bool(layers_of(module)) or is_extended(vars(module).get("config"))
 
 
+def is_patched_config(config: object) -> bool:
+    """Or a copy of the running encoder's, which a model may make for each layer's mask."""
+    call = CALLS.peek()
+    is_copy = isinstance(call, EncoderCall) and isinstance(call.config, type(config))
+    return is_copy or is_extended(config)
+
+
 class PatchedLayer:
     """One run of a patched attention module. `options` are its keywords for the interface."""
 
