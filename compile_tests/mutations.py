@@ -49,14 +49,14 @@ PARTS = {
         (
             "global counted twice",
             "kernels/tvm/cpu/schedule.py",
-            "is_global, kind == ORDINARY, any_real",
-            "is_global, kind != PADDING",
+            "is_global, kind == ORDINARY, among_all",
+            "is_global, kind == ORDINARY, kind == GLOBAL",
         ),
         (
             "padding ignored",
             "kernels/tvm/cpu/schedule.py",
-            "panel.is_global, kind != PADDING",
-            "panel.is_global, kind >= PADDING",
+            "panel.is_global, kind == GLOBAL",
+            "panel.is_global, kind != ORDINARY",
         ),
         (
             "splits of a global row not weighted",
@@ -150,8 +150,8 @@ PARTS = {
         (
             "global counted twice",
             "backends/common/composition.py",
-            "cutter.ordinary, cutter.ordinary",
-            "cutter.ordinary, cutter.tokens.real",
+            "inside, cutter.ordinary,",
+            "inside, (cutter.ordinary[0], cutter.tokens.keys),",
         ),
     ),
     "replays": (
