@@ -22,9 +22,8 @@ class Placement(NamedTuple):
 
     dtype: torch.dtype
     is_aligned: bool
-    strides: tuple[
-        int, ...
-    ]  # each 1, 8 for its multiples, 16 for those, or 3. Empty for a plain table.
+    # Each is 1, or 16 or 8 if that divides it, or else 3. Empty for a plain table.
+    strides: tuple[int, ...]
     is_by_token: bool
 
     @staticmethod

@@ -153,9 +153,8 @@ def split(tokens: range, size: int) -> Iterator[range]:
 
 
 Lookup = Callable[[Tensor], Tensor]  # from a (B, N) table to its entry for each row, or each key
-Live = tuple[
-    Tensor | None, Tensor | None
-]  # (B, N): the rows and the keys that take part, if not all
+# (B, N): the rows and the keys that take part, if not all do.
+Live = tuple[Tensor | None, Tensor | None]
 
 
 class Cutter:
@@ -202,8 +201,9 @@ class Cutter:
         def of_keys(table: Tensor) -> Tensor:
             return chunks.keys(_entries(table, keys))[:, :, :, None]
 
-        i, j = chunks.rows(rows.positions[:, None])[..., None], chunks.keys(keys.positions[:, None])
-        j, seen = j[:, :, :, None], None
+        i = chunks.rows(rows.positions[:, None])[..., None]
+        j = chunks.keys(keys.positions[:, None])[:, :, :, None]
+        seen = None
         if rows.cut and keys.cut:
             seen = self.in_band(i[:, :, :1], j[:, :, :1], heads.dilation)
         elif self.call.pattern.causal:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-# The kinds of token. A hidden one is an ordinary query, but no key.
-PADDING, ORDINARY, GLOBAL, HIDDEN = 0, 1, 2, 4
+# The kinds of token, of which padding is none. A hidden one is an ordinary query, but no key.
+ORDINARY, GLOBAL, HIDDEN = 1, 2, 4
 BAND_TILE = 96  # the banded product's tile_m and tile_n
 # Rows in a panel. What is packed for them stays in L2 while the keys pass by.
 FORWARD_PANEL, BACKWARD_PANEL = 768, 384

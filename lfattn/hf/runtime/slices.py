@@ -23,12 +23,9 @@ _EMBEDDINGS = {
     f"{x}Embeddings"
     for x in ("Bert", "Camembert", "Electra", "Longformer", "MPNet", "Roberta", "XLMRoberta")
 }
-_SPEECH = (
-    "Data2VecAudio Hubert OmniASR SEW UniSpeech UniSpeechSat WavLM LasrEncoder ParakeetEncoder"
-)
-_SPEECH_FEED_FORWARDS = {
-    f"{x}FeedForward" for x in (*_SPEECH.split(), "Wav2Vec2", "Wav2Vec2Bert", "Wav2Vec2Conformer")
-}
+_SPEECH = """Data2VecAudio Hubert LasrEncoder OmniASR ParakeetEncoder SEW UniSpeech UniSpeechSat
+    Wav2Vec2 Wav2Vec2Bert Wav2Vec2Conformer WavLM"""
+_SPEECH_FEED_FORWARDS = {f"{x}FeedForward" for x in _SPEECH.split()}
 # Others may not treat each token alone: dynamic quantisation takes its scale from all of them.
 _KNOWN = ("transformers.models.", "transformers.activations")
 _KNOWN_IN_TORCH = {
