@@ -38,6 +38,7 @@ CASES = {
     "blocks": Case(20, (3, 4), block=100, dtype=torch.float16, mask_dtype=torch.uint8, **_MASKS),
     "content bias": Case(20, (6, 6), dilation=(2,), bias_reach=9, content_columns=6, **_MASKS),
     "hidden keys": Case(20, (1, 1), hidden_share=0.5, bias_reach=2, content_columns=3),
+    "hidden keys, huge window": Case(20, HUGE, hidden_share=0.5, document_share=0.3),
     "huge window": Case(20, HUGE, **_MASKS),
     "tiny softcap": Case(20, (2, 2), softcap=1e-46),
     "huge causal window": Case(20, HUGE, causal=True, global_qkv=True, **_MASKS),
@@ -157,6 +158,19 @@ def test_a_length_whose_square_would_not_fit_in_memory():
         expected, _ = Attention(case)(given)
     for run in runners(export(case), [onnx_runtime, open_vino]).values():
         torch.testing.assert_close(run(given)["out"], expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("window", [(2, 2), HUGE])
+def test_what_only_lse_needs_is_left_out_of_a_model_that_ignores_it(window):
+    x = qkv()[0]
+    model = Function(lambda x: lfattn.sliding_window(x, x, x, window))
+    graph = torch.onnx.export(model, (x,), verbose=False).model_proto.graph
+    kinds = [node.op_type for node in nodes_of(graph)]
+    assert (kinds.count("Loop"), kinds.count("Softmax"), kinds.count("Log")) == (1, 1, 0)
+    # ONNX Runtime prints a warning for each that nothing reads.
+    read = {name for node in nodes_of(graph) for name in node.input}
+    assert {x.name for x in graph.initializer} <= read
 
 
 def test_a_bias_may_hide_every_key_and_nan_shows():

@@ -8,6 +8,7 @@ all of its example's keys. Only one tile's scores exist at a time, and no result
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -17,7 +18,8 @@ from lfattn.core.call import QKV, Call
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.ops.onnx.graph import BOOL, INT64, Builder, Symbol
 
-TILE = 128  # queries. Fewer gather each key more often; more compute more scores outside the band.
+# Queries in a tile. Fewer gather each key more often; more compute more scores outside the band.
+BAND_TILE, FULL_TILE = 128, 256
 
 
 class _Flattened(NamedTuple):
@@ -45,14 +47,24 @@ class _QueryTile(NamedTuple):
     j: Symbol  # (K,), the keys'
 
 
-class _Result(NamedTuple):
-    out: Symbol  # (rows, heads, Dv)
-    lse: Symbol  # (rows, heads)
+class _Scores(NamedTuple):
+    masked: Symbol  # (heads, T, K)
+    is_empty: Symbol | None  # (heads or 1, T or 1, 1): whether the query sees no key
+
+
+class _Output(NamedTuple):
+    of_tile: Callable[[Symbol, _QueryTile, _Projections], Symbol]  # (heads, T, width), from scores
+    width: Symbol | int
+    empty: float  # what padding gets, and a query that sees no key
 
 
 def attend(op: Builder, call: Call) -> tuple[Symbol, Symbol]:
-    """The output and `lse`. In place of tensors, `call` holds the graph's values."""
-    return _Attention(op, call).whole_batch()
+    """The output and `lse`. In place of tensors, `call` holds the graph's values.
+
+    Each has loops of its own. Few models read `lse`, and the exporter drops only whole loops.
+    """
+    attention = _Attention(op, call)
+    return attention.out(), attention.lse()
 
 
 class _Attention:
@@ -73,25 +85,44 @@ class _Attention:
             self.scale = op.Reciprocal(op.Sqrt(head_dim.to(self.dtype)))
         else:
             self.scale = self._number(call.scale)
-        self.zero, self.hidden = self._number(0), self._number(-math.inf)
         self.is_ordinary, self.is_global, self.document = self._masks()
-        if call.content is not None:
-            by_query, by_key, buckets = map(op.input, call.content)
-            self.content = by_query, self._without_hidden(by_key, 1), buckets
 
-    def whole_batch(self) -> tuple[Symbol, Symbol]:
+    def out(self) -> Symbol:
+        op = self.op
+
+        def of_tile(scores: Symbol, tile: _QueryTile, qkv: _Projections) -> Symbol:
+            # Rows of a matrix, or OpenVINO would fuse the products and the softmax. That kernel
+            # stays wrong after a first call with one key.
+            rows = scores.reshape(scores.size(0) * scores.size(1), scores.size(2))
+            weights = op.Reshape(op.Softmax(rows, axis=-1), op.Shape(scores), allowzero=1)
+            return weights @ self._gather(qkv.value, tile, tile.j)
+
+        return self._whole_batch(_Output(of_tile, self.value_dim, 0)).to(self.out_dtype)
+
+    def lse(self) -> Symbol:
+        op = self.op
+
+        def of_tile(scores: Symbol, *_: object) -> Symbol:
+            # The largest weight is exp(row_max - lse), which is quicker than ReduceLogSumExp.
+            # The sum is 1 or NaN. OpenVINO's ReduceMax gives no NaN.
+            weights = op.Softmax(scores, axis=-1)
+            largest = op.ReduceMax(weights, [2]) / op.ReduceSum(weights, [2])
+            return op.ReduceMax(scores, [2]) - op.Log(largest)
+
+        return op.Squeeze(self._whole_batch(_Output(of_tile, 1, -math.inf)), [3])
+
+    def _whole_batch(self, output: _Output) -> Symbol:
+        """(B, H, N, width)."""
         op, dilations = self.op, self.pattern.dilation
         if len(dilations) == 1:
-            out, lse = self._some_heads(op.arange(self.heads), *dilations)
+            rows = self._some_heads(output, op.arange(self.heads), *dilations)
         else:
             runs = [
-                self._some_heads(op.Range(run.start, run.stop, 1), dilation)
+                self._some_heads(output, op.Range(run.start, run.stop, 1), dilation)
                 for run, dilation in runs_of(dilations)
             ]
-            out, lse = (op.Concat(*parts, axis=1) for parts in zip(*runs, strict=True))
-        rows = (self.batch, self.length, self.heads)
-        out = out.reshape(*rows, self.value_dim).to(self.out_dtype)
-        return out.permute(0, 2, 1, 3), lse.reshape(*rows).permute(0, 2, 1)
+            rows = op.Concat(*runs, axis=1)
+        return rows.reshape(self.batch, self.length, self.heads, output.width).permute(0, 2, 1, 3)
 
     def _masks(self) -> tuple[Symbol, Symbol | None, Symbol | None]:
         """Of each token: whether it is ordinary, whether global, and its document."""
@@ -108,25 +139,23 @@ class _Attention:
             document = op.CumSum((~ids.equals(ids[op.Max(tokens - 1, 0)])).to(INT64), 0)
         return is_real if is_global is None else is_real & ~is_global, is_global, document
 
-    def _some_heads(self, heads: Symbol, dilation: int) -> _Result:
-        """All B * N rows of heads that have the same dilation."""
-        op, count = self.op, heads.size(0)
+    def _some_heads(self, output: _Output, heads: Symbol, dilation: int) -> Symbol:
+        """(B * N, heads, width), of heads that have the same dilation."""
+        op = self.op
         ordinary = self._list(self.is_ordinary, dilation)
         special = None if self.is_global is None else self._list(self.is_global, 1)
-        lists = [(ordinary, self._tiled(ordinary, special, heads, dilation))]
+        lists = [(ordinary, self._tiled(output, ordinary, special, heads, dilation))]
         if special is not None:
-            lists.append((special, self._tiled(special, ordinary, heads, None)))
+            lists.append((special, self._tiled(output, special, ordinary, heads, None)))
 
         # Each list's rows go to their tokens. The rest is padding, which gets a row 0.
-        outs = [op.Expand(self.zero, op.vector(1, count, self.value_dim))]
-        lses = [op.Expand(self.hidden, op.vector(1, count))]
+        parts = [op.Expand(self._number(output.empty), op.vector(1, heads.size(0), output.width))]
         source, first = op.Expand(0, op.vector(self.total)), op.constant(1)
-        for queries, (result, rows) in lists:
+        for queries, (part, rows) in lists:
             source = op.ScatterElements(source, queries.tokens.slice(0, -1), rows + first)
-            first = first + result.lse.size(0)
-            outs.append(result.out)
-            lses.append(result.lse)
-        return _Result(op.Concat(*outs, axis=0)[source], op.Concat(*lses, axis=0)[source])
+            first = first + part.size(0)
+            parts.append(part)
+        return op.Concat(*parts, axis=0)[source]
 
     def _list(self, is_listed: Symbol, dilation: int) -> _List:
         op, firsts = self.op, self.op.arange(self.batch + 2) * self.length
@@ -145,8 +174,8 @@ class _Attention:
         return positions.select(positions < self.length)
 
     def _tiled(
-        self, own: _List, other: _List | None, heads: Symbol, dilation: int | None
-    ) -> tuple[_Result, Symbol]:
+        self, output: _Output, own: _List, other: _List | None, heads: Symbol, dilation: int | None
+    ) -> tuple[Symbol, Symbol]:
         """The tiles' rows, and the row of each of `own`'s tokens. Global ones have no dilation.
 
         Turns must agree in shape, so an example's last tile may repeat its last query. The one turn
@@ -155,7 +184,8 @@ class _Attention:
         op, pattern = self.op, self.pattern
         counts = own.bounds.slice(1, self.batch + 2) - own.bounds.slice(0, -1)
         most = op.Max(op.ReduceMax(counts, keepdims=0), op.Min(self.total, 1))
-        tiles = op.Max((most + (TILE - 1)) // TILE, 1)
+        full_size = FULL_TILE if dilation is None or pattern.covers(MAX_LENGTH) else BAND_TILE
+        tiles = op.Max((most + (full_size - 1)) // full_size, 1)
         size = (most + tiles - 1) // tiles
         grid = op.arange(self.batch * tiles)
         busy = grid.select(grid % tiles * size < counts[grid // tiles])
@@ -163,7 +193,7 @@ class _Attention:
         examples = turns // tiles
         starts = own.bounds[examples] + turns % tiles * size
 
-        def turn(number: Symbol) -> _Result:
+        def turn(number: Symbol) -> Symbol:
             example, start = examples[number], starts[number]
             low, high = own.bounds[example], op.Max(own.bounds[example + 1], 1)
             i = own.tokens[op.Min(op.arange(size) + start, high - 1)]
@@ -177,23 +207,30 @@ class _Attention:
                 others = other.tokens.slice(other.bounds[example], other.bounds[example + 1])
                 j = op.Concat(j, others, axis=0)
             tile = _QueryTile(example * self.length, heads, i, self._in_reach(i, j))
-            if dilation is None:
-                return self._softmax(tile, self.global_qkv, None)
-            return self._softmax(tile, self.qkv, self._in_band(tile, dilation))
+            qkv = self.global_qkv if dilation is None else self.qkv
+            in_band = None if dilation is None else self._in_band(tile, dilation)
+            scores, is_empty = self._scores(tile, qkv, in_band)
+            found = output.of_tile(scores, tile, qkv)
+            if is_empty is not None:
+                found = op.Where(is_empty, self._number(output.empty), found)
+            return found.permute(1, 0, 2)
 
-        out, lse = op.loop(turns.size(0), turn, [(self.dtype, 3), (self.dtype, 2)])
+        stacked = op.loop(turns.size(0), turn, self.dtype, rank=3)
         is_own = (op.arange(size) < (own.bounds[examples + 1] - starts).unsqueeze(1)).reshape(-1)
-        rows = (is_own.size(0), heads.size(0))
-        result = _Result(out.reshape(*rows, self.value_dim), lse.reshape(*rows))
-        return result, op.arange(is_own.size(0)).select(is_own)
+        rows = stacked.reshape(is_own.size(0), heads.size(0), output.width)
+        return rows, op.arange(is_own.size(0)).select(is_own)
 
     def _in_reach(self, i: Symbol, j: Symbol) -> Symbol:
-        """Leaves out the keys of other documents than the queries', and those after them all."""
+        """Leaves out the keys of other documents, those after all the queries, and hidden ones."""
         op = self.op
         if self.document is not None:
             asked, answers = self.document[i], self.document[j]
             j = j.select((answers >= op.ReduceMin(asked)) & (answers <= op.ReduceMax(asked)))
-        return j.select(j <= op.ReduceMax(i)) if self.pattern.causal else j
+        if self.pattern.causal:
+            j = j.select(j <= op.ReduceMax(i))
+        if self.is_shown is not None:  # If all are hidden, they stay: OpenVINO can't reduce none.
+            j = j.select(self.is_shown[j] | self._has_none(self.is_shown[j]))
+        return j
 
     def _in_band(self, tile: _QueryTile, dilation: int) -> Symbol | None:
         """(T, K): whether the key is in the query's band, or global. None if all are."""
@@ -208,7 +245,7 @@ class _Attention:
             seen = seen & (i % dilation).equals(j % dilation)
         return seen if self.is_global is None else seen | self.is_global[j]
 
-    def _softmax(self, tile: _QueryTile, qkv: _Projections, in_band: Symbol | None) -> _Result:
+    def _scores(self, tile: _QueryTile, qkv: _Projections, in_band: Symbol | None) -> _Scores:
         op, call, document = self.op, self.call, self.document
         query = self._gather(qkv.query, tile, tile.i) * self.scale
         key = self._gather(qkv.key, tile, tile.j)
@@ -227,23 +264,22 @@ class _Attention:
             rules.append(document[tile.i].unsqueeze(1).equals(document[tile.j]))
         if self.pattern.causal:
             rules.append(tile.j <= tile.i.unsqueeze(1))
-        if self.is_shown is not None:
-            rules.append(self.is_shown[tile.j])
-        if rules:
+        seen = functools.reduce(operator.and_, rules) if rules else None
+        if seen is not None:
             # One addition to all heads is several times as fast as a Where on each.
-            seen = functools.reduce(operator.and_, rules)
-            scores = scores + op.Where(seen, self.zero, self.hidden)
+            scores = scores + op.Where(seen, self._number(0), self._number(-math.inf))
 
-        weights = op.Softmax(scores, axis=-1)
-        out = weights @ self._gather(qkv.value, tile, tile.j)
-        # The largest weight is exp(row_max - lse). ReduceLogSumExp would take as long as the rest.
-        # The sum is 1 or NaN. OpenVINO's ReduceMax gives no NaN, nor the -inf of an empty row.
-        largest = op.ReduceMax(weights, [2]) / op.ReduceSum(weights, [2])
-        lse = op.ReduceMax(scores, [2]) - op.Log(largest)
-        if biases or self.is_shown is not None:  # or else each query sees at least itself
-            is_empty = op.ReduceMin(scores.equals(self.hidden).to(ir.DataType.UINT8), [2]).to(BOOL)
-            out, lse = op.Where(is_empty, self.zero, out), op.Where(is_empty, self.hidden, lse)
-        return _Result(out.permute(1, 0, 2), op.Squeeze(lse, [2]).permute(1, 0))
+        if self.is_shown is None and not biases:  # each query sees at least itself
+            return _Scores(scores, None)
+        if biases:  # which may be -inf
+            seen = ~scores.equals(self._number(-math.inf))
+        tests = [] if seen is None else [seen]
+        tests += [] if self.is_shown is None else [self.is_shown[tile.j]]
+        return _Scores(scores, functools.reduce(operator.or_, map(self._has_none, tests)))
+
+    def _has_none(self, flags: Symbol) -> Symbol:
+        """Along the last axis, which is kept."""
+        return ~self.op.ReduceMax(flags.to(ir.DataType.UINT8), [-1]).to(BOOL)
 
     def _biases(self, tile: _QueryTile) -> list[Symbol]:
         """The terms to add to the scores, each (heads, T, K)."""
@@ -258,7 +294,7 @@ class _Attention:
             table = op.input(call.bias)[tile.heads].to(self.dtype).permute(1, 0)
             terms.append(table[columns(table.size(0))].permute(2, 0, 1))
         if call.content is not None:
-            by_query, by_key, buckets = self.content
+            by_query, by_key, buckets = map(op.input, call.content)
             # A runtime refuses an index past the end, but would count a negative one backwards.
             buckets = op.Where(buckets < 0, by_query.size(3), buckets)
             bucket = buckets[columns(buckets.size(0))]
@@ -283,15 +319,7 @@ class _Attention:
             return _Flattened(x.reshape(-1, x.size(3)), [x.size(axis) for axis in range(4)])
 
         # Nothing else reads them: `optimize_model` drops a model's transposition with this one.
-        query, key, value = (self.op.input(x).permute(0, 2, 1, 3) for x in qkv)
-        return _Projections(rows(query), *(rows(self._without_hidden(x, 2)) for x in (key, value)))
-
-    def _without_hidden(self, x: Symbol, heads_axis: int) -> Symbol:
-        """Hidden keys stay in the lists, since they are queries. A weight of 0 hides no NaN."""
-        if (shown := self.call.masks.key_mask) is None:
-            return x
-        is_shown = self.op.input(shown).to(BOOL).unsqueeze(heads_axis).unsqueeze(3)
-        return self.op.Where(is_shown, x, self.op.CastLike(0, x))
+        return _Projections(*(rows(self.op.input(x).permute(0, 2, 1, 3)) for x in qkv))
 
     def _gather(self, rows: _Flattened, tile: _QueryTile, tokens: Symbol) -> Symbol:
         """(heads, tokens, D). A key head is read once for each query head that shares it."""

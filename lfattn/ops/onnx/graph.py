@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -83,16 +83,14 @@ class Builder:
 
     def node(self, op_type: str, *inputs: Operand, **attributes: int | str | list[int]) -> Symbol:
         values = [self._symbol(x).value for x in inputs]
-        (output,) = self._add(ir.node(op_type, values, attributes))
-        return output
+        return self._add(ir.node(op_type, values, attributes))
 
     def input(self, value: object) -> Symbol:
         assert isinstance(value, ir.Value)
         return Symbol(self, value)
 
     def constant(self, value: float | list[int], dtype: ir.DataType = INT64) -> Symbol:
-        (output,) = self._add(ir.node("Constant", [], {"value": ir.tensor(value, dtype=dtype)}))
-        return output
+        return self._add(ir.node("Constant", [], {"value": ir.tensor(value, dtype=dtype)}))
 
     def vector(self, *entries: Symbol | int) -> Symbol:
         parts = [x.unsqueeze(0) if isinstance(x, Symbol) else [x] for x in entries]
@@ -102,9 +100,9 @@ class Builder:
         return self.node("Range", 0, stop, 1)
 
     def loop(
-        self, turns: Symbol, body: Callable[[Symbol], Sequence[Symbol]], kinds: Sequence[Stacked]
-    ) -> list[Symbol]:
-        """`body(turn)` for each turn, its outputs stacked.
+        self, turns: Symbol, body: Callable[[Symbol], Symbol], dtype: ir.DataType, rank: int
+    ) -> Symbol:
+        """`body(turn)`, which has this dtype and rank, stacked for all turns.
 
         There must be a turn: with none, OpenVINO keeps an earlier output. Loops must not nest: ONNX
         Runtime's `optimize_model` deletes the values that only an inner one reads.
@@ -112,11 +110,10 @@ class Builder:
         turn = ir.val(_name(), INT64, [])
         goes_on = ir.val(_name(), BOOL, [])
         around, self._nodes = self._nodes, []
-        outputs = [self.node("Identity", Symbol(self, goes_on)).value]
-        outputs += [x.value for x in body(Symbol(self, turn))]
-        for output, (dtype, rank) in zip(outputs, [(BOOL, 0), *kinds], strict=True):
-            output.dtype, output.shape = dtype, ir.Shape([None] * rank)
-        graph = ir.Graph([turn, goes_on], outputs, nodes=self._nodes, name=_name())
+        again, found = self.Identity(Symbol(self, goes_on)).value, body(Symbol(self, turn)).value
+        again.dtype, again.shape = BOOL, ir.Shape([])
+        found.dtype, found.shape = dtype, ir.Shape([None] * rank)
+        graph = ir.Graph([turn, goes_on], [again, found], nodes=self._nodes, name=_name())
         self._nodes = around
         # `optimize_model` also sorts nodes by their inputs alone. So the count, which no 0 or 1 can
         # raise, depends on an entry of all that the body reads. A size might be folded away.
@@ -125,17 +122,16 @@ class Builder:
         bits = [self.input(x).reshape(-1).slice(0, 1).to(BOOL).to(INT64) for x in read]
         turns = self.ReduceMax(self.Concat(self.vector(turns), *bits, axis=0), keepdims=0)
         inputs = [turns.value, self.constant(True, BOOL).value]
-        return self._add(ir.node("Loop", inputs, {"body": graph}, num_outputs=len(kinds)))
+        return self._add(ir.node("Loop", inputs, {"body": graph}))
 
     def _symbol(self, x: Operand) -> Symbol:
         return x if isinstance(x, Symbol) else self.constant(x)
 
-    def _add(self, node: ir.Node) -> list[Symbol]:
-        node.name, node.version = _name(), self._opset
-        for output in node.outputs:
-            output.name = _name()
+    def _add(self, node: ir.Node) -> Symbol:
+        (output,) = node.outputs
+        node.name, node.version, output.name = _name(), self._opset, _name()
         self._nodes.append(node)
-        return [Symbol(self, output) for output in node.outputs]
+        return Symbol(self, output)
 
 
 def _name() -> str:
