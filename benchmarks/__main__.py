@@ -27,6 +27,7 @@ from benchmarks import (
     rates,
     record,
     recordings,
+    runtimes,
     scaling,
     shapes,
     short,
@@ -48,6 +49,7 @@ SUITES: dict[str, Any] = {
     "windowed": windowed,
     "unserved": unserved,
     "models": models,
+    "runtimes": runtimes,
     "book": book,
     "recordings": recordings,
     "short": short,
@@ -90,6 +92,7 @@ def main() -> None:
         "gpu": device == "cuda",
         "host": importlib.util.find_spec("triton") is not None,
         "rates": device == "cpu",
+        "runtimes": device == "cpu",
         "distributed": device == "cpu",
     }
     for name in options.suites or [x for x in SUITES if can_run.get(x, True)]:

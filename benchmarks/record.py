@@ -11,11 +11,22 @@ from typing import Any
 import torch
 
 DATA = Path(__file__).parent / "data"
+PACKAGES = (
+    "torch",
+    "triton",
+    "apache-tvm",
+    "apache-tvm-ffi",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+    "torchao",
+    "nncf",
+)
 
 
 def machine(device: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for name in ("torch", "triton", "apache-tvm", "apache-tvm-ffi", "transformers"):
+    for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return {

@@ -1,13 +1,16 @@
 """Do the benchmarks run, and refuse to time what is wrong? No test here judges a speed."""
 
 import collections
+import copy
 import json
+import sys
 
 import pytest
 import torch
 import transformers
 from scipy.io import wavfile
 
+import lfattn
 from benchmarks import (
     book,
     contenders,
@@ -21,6 +24,7 @@ from benchmarks import (
     portable,
     race,
     rates,
+    runtimes,
     scaling,
     shapes,
     speech,
@@ -120,6 +124,30 @@ def test_whole_models():
     assert "4096" in book.report(book.measure(TINY, 1))
     assert "half padding, training" in padding.report(padding.measure(TINY, 1))
     assert "MiB" in exported.report(exported.measure(TINY, 1, **few))
+
+
+@pytest.mark.parametrize("length, count", [(512, 1), (513, 2), (894, 2), (895, 3), (4096, 11)])
+def test_stocks_chunks_are_the_fewest_that_overlap_by_a_quarter(length, count):
+    chunks = runtimes.chunks_of(torch.arange(length), 512)
+    assert chunks.shape == (count, 512)
+    assert chunks.unique().tolist() == list(range(length))
+    assert (chunks[:-1, -2] + 1 - chunks[1:, 1] >= 128).all()
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+def test_runtimes(monkeypatch):
+    # The tests' environment lacks the extra `benchmark`.
+    monkeypatch.setitem(sys.modules, "nncf", None)
+    monkeypatch.setitem(sys.modules, "torchao.quantization", None)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    stock, document = tiny("bert"), torch.randint(5, 50, (200,))
+    result = runtimes.race(stock, lfattn.patch(copy.deepcopy(stock)), document, document, 1)
+    assert result["stock's chunks"] > 1
+    for whose in ("lfattn", "stock"):
+        assert result["routes"][f"{whose}, OpenVINO, float32"]["distance"] < 1e-5
+        assert 1e-5 < result["routes"][f"{whose}, ONNX Runtime, int8"]["distance"] < 0.5
+    assert "needs nncf" in runtimes.report({"tiny": result})
 
 
 @pytest.mark.sweep
