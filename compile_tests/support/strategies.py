@@ -14,11 +14,18 @@ def _maybe(*values):
     return st.none() | st.sampled_from(values)
 
 
+def _any_of(*strategies):
+    """`|` drops a branch that equals another, but only while Hypothesis's cache holds it."""
+    return st.sampled_from(strategies).flatmap(lambda strategy: strategy)
+
+
 @st.composite
 def cases(draw, dtypes=FUSED_DTYPES, small=False, content=False):
     longest = 120 if small else 300
     length = draw(st.integers(0, 40) | st.integers(0, longest) | st.integers(longest // 2, longest))
-    side = st.integers(0, 8) | st.integers(0, length // 2 + 1) | st.sampled_from([length, 2**40])
+    side = _any_of(
+        st.integers(0, 8), st.integers(0, length // 2 + 1), st.sampled_from([length, 2**40])
+    )
     key_heads, group = draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 2, 3]))
     batch = draw(st.integers(1, 3))
     if small and batch * key_heads * group > 4:
@@ -36,7 +43,7 @@ def cases(draw, dtypes=FUSED_DTYPES, small=False, content=False):
         size=size,
         value_size=draw(st.just(size) | st.sampled_from(SIZES)),
         dtype=draw(st.just(dtypes[0]) | st.sampled_from(dtypes)),
-        dilation=(1,) if block > 1 else draw(st.just((1,)) | st.tuples(step) | per_head),
+        dilation=(1,) if block > 1 else draw(_any_of(st.just((1,)), st.tuples(step), per_head)),
         causal=draw(st.booleans()),
         block=block,
         padding_share=draw(_maybe(0.0, 0.05, 0.5)),
