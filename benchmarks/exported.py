@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy
 import torch
 
 import lfattn
-from benchmarks import encoders, turns, workers
+from benchmarks import encoders, telemetry, turns, workers
 from benchmarks.race import progress
 from benchmarks.workload import Workload
 from lfattn.core.table import format_table
@@ -21,7 +20,7 @@ from lfattn.core.table import format_table
 @torch.no_grad()
 def measure(base: Workload, rounds: int, **settings: Any) -> dict[str, Any]:
     base, length = dataclasses.replace(base, device="cpu", dtype="float32"), 2 * base.length
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    telemetry.turn_off()
     settings = {"num_hidden_layers": 3} | settings
     stock = encoders.build("bert", base, max_position_embeddings=length, **settings)
     both = {"patched": lfattn.patch(copy.deepcopy(stock), window=base.window), "stock": stock}

@@ -5,11 +5,14 @@ import tempfile
 
 # Test processes share the cores, so their idle threads must not spin. torch reads this on import.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from benchmarks import telemetry
+
+telemetry.turn_off()
 
 # Each run gets fresh caches, so that what it compiles is really compiled. Its workers share them.
 _scratch = tempfile.mkdtemp(prefix="lfattn-tests-")

@@ -30,6 +30,8 @@ ENGINES: dict[str, tuple[Engine, list[str]]] = {
     "OpenVINO": (engines.in_openvino, ["float32", "bfloat16", "int8"]),
 }
 STOCK_ONLY = {"llama.cpp": (llama_cpp.serve, ["float32", "int8"])}
+# In float32, a route that is further than this from torch computes something else.
+FLOAT32_BOUNDS = dict.fromkeys(ENGINES, 1e-4) | {"llama.cpp": 2e-2}
 
 
 def measure(base: Workload, rounds: int) -> dict[str, Any]:
@@ -73,7 +75,10 @@ def race(
                     except Unavailable as reason:
                         rows[name] = {"not run": str(reason)}
                         continue
-                    rows[name] = {"distance": _distance(name, found, expected, precision)}
+                    distance = _distance(found, expected)
+                    if precision == "float32" and not distance < FLOAT32_BOUNDS[runtime]:
+                        raise AssertionError(f"{name} is off by {distance:.2g}.")
+                    rows[name] = {"distance": distance}
                     timers[name] = functools.partial(seconds_of, step, "cpu")
         for name, seconds in turns.in_turn(timers, rounds).items():
             rows[name]["seconds"] = seconds
@@ -91,13 +96,9 @@ def chunks_of(ids: Tensor, size: int) -> Tensor:
     return chunks
 
 
-def _distance(name: str, found: Tensor, expected: Tensor, precision: str) -> float:
-    """Of the mean token's vector from torch's in float32, relative to its length."""
-    distance = float(((found - expected).norm(dim=2) / expected.norm(dim=2)).mean())
-    # llama.cpp rounds to float16 within attention and GELU.
-    if precision == "float32" and not distance < (2e-2 if "llama" in name else 1e-4):
-        raise AssertionError(f"{name} is off by {distance:.2g}, so it is not timed.")
-    return distance
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """The mean over tokens of the distance between their vectors, relative to the expected one."""
+    return float(((found - expected).norm(dim=2) / expected.norm(dim=2)).mean())
 
 
 def report(results: dict[str, Any]) -> str:

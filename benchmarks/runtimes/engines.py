@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks import telemetry
 from benchmarks.runtimes.job import Job, Ready, Unavailable, inputs_of, needs
 
 
@@ -31,7 +30,7 @@ def in_torch(job: Job, precision: str) -> Iterator[Ready]:
 
 @contextlib.contextmanager
 def in_onnx_runtime(job: Job, precision: str) -> Iterator[Ready]:
-    _turn_telemetry_off()
+    telemetry.turn_off()
     onnxruntime, path = needs("onnxruntime"), job.onnx_file
     if precision == "int8":
         path = path.with_suffix(".int8.onnx")
@@ -48,7 +47,7 @@ def in_onnx_runtime(job: Job, precision: str) -> Iterator[Ready]:
 
 @contextlib.contextmanager
 def in_openvino(job: Job, precision: str) -> Iterator[Ready]:
-    _turn_telemetry_off()
+    telemetry.turn_off()
     core = needs("openvino").Core()
     has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     if precision == "bfloat16" and not has_bfloat16:
@@ -77,9 +76,3 @@ def _ready(job: Job, read: Callable[[Tensor], Any]) -> Ready:
 
 def _arrays(ids: Tensor) -> dict[str, Any]:
     return {name: x.numpy() for name, x in inputs_of(ids).items()}
-
-
-def _turn_telemetry_off() -> None:
-    """OpenVINO reports its use from its converter, which it imports only if it can."""
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")
-    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]

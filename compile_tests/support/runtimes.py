@@ -1,25 +1,16 @@
 """The readers of ONNX. Each takes a model, and gives a function from named arrays to outputs."""
 
-# ruff: noqa: E402
-import os
-import sys
 import tempfile
 
 import numpy
 import onnx
+import onnxruntime
+import openvino
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_softmax
-from packaging.version import Version
-
-# Both runtimes would report their use over the network. OpenVINO does so from its converter, which
-# it imports only if it can.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino.tools.ovc"] = None
-
-import onnxruntime
-import openvino
 from onnxruntime.transformers.optimizer import optimize_model
+from packaging.version import Version
 
 
 def onnx_runtime(model):
