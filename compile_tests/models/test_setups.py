@@ -223,6 +223,18 @@ def test_the_trial_run_judges_alike_in_every_precision(dtype, setting):
     assert_close(list(sound.parameters()), weights, atol=0, rtol=0)
 
 
+def test_the_trial_run_leaves_torchs_precision_settings_alone():
+    class WithFlags(LlamaModel):
+        def forward(self, input_ids, attention_mask):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().forward(input_ids, attention_mask)
+
+    with torch.backends.flags(fp32_precision="bf16"):
+        lfattn.patch(tiny("llama"))
+    assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+    assert lfattn.describe(lfattn.patch(WithFlags(tiny("llama").config))).patched
+
+
 @pytest.mark.parametrize("model_type", ["llama", "hubert"])
 def test_the_trial_run_of_a_half_precision_model_on_disk(model_type, tmp_path):
     stock = tiny(model_type).bfloat16()

@@ -191,7 +191,10 @@ def _refusing(target: Target, subject: str) -> Iterator[None]:
 def _compare(target: Target, found: Tensor, expected: Tensor, subject: str) -> None:
     error = float((found - expected).norm() / expected.norm())
     if not error <= max(1e-4, 8 * torch.finfo(precision.dtype_of_trial(target.model)).eps):
-        raise target.refusal(f"{subject} differs from the stock model by {error:.1g}")
+        reason = f"{subject} differs from the stock model by {error:.1g}"
+        if precision.is_quantised(target.model):
+            reason += ". Its quantisation may be the cause, so patch it before you quantise it"
+        raise target.refusal(reason)
 
 
 def _twin(target: Target) -> PreTrainedModel:
