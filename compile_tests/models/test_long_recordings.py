@@ -61,6 +61,19 @@ def test_memory_follows_the_frames_and_not_the_samples():
     assert peak_of(lambda: model(samples), "cpu") < first_convolution / 4
 
 
+@pytest.mark.sweep_after_first
+@pytest.mark.parametrize("model_type", ["wavlm", "wav2vec2-conformer"])
+def test_a_position_bias_is_held_for_one_head_at_a_time(model_type):
+    strides = {"conv_stride": (2,) + (1,) * 6, "num_attention_heads": 8, "num_hidden_layers": 1}
+    buckets = {"num_buckets": 256, "max_bucket_distance": 800} if model_type == "wavlm" else {}
+    model, samples = patched(model_type, **strides, **buckets), torch.randn(1, 18_000)
+    lfattn.patch(model, window=128, dilation=[1, 2] * 4)
+    whole = model(samples).logits  # with gradients, so all heads at once
+    with torch.no_grad():
+        assert_close(model(samples).logits, whole, atol=1e-4, rtol=1e-4)
+        assert peak_of(lambda: model(samples), "cpu") < whole.shape[1] * 8 * 256 * 4 / 2
+
+
 @torch.no_grad()
 def test_a_hook_sees_the_whole_recording():
     model, seen = patched("wav2vec2"), []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.core import torch_private
-from lfattn.core.call import Call, ContentBias
+from lfattn.core.call import QKV, Call, ContentBias
 from lfattn.ops.functional import compute
 
 _HIDDEN = -30_000.0  # finite in float16
@@ -17,10 +17,30 @@ def by_query(terms: Tensor, buckets: Tensor) -> ContentBias:
     return ContentBias(terms, terms.new_zeros(()).expand_as(terms), buckets)
 
 
+class BiasByHead:
+    """`of(heads)` is the bias for a slice of the heads. It is many times as large as the query."""
+
+    def __init__(self, of: Callable[[slice], ContentBias]) -> None:
+        self.of = of
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp, with one head's bias held at a time."""
+        (query, key, value), steps = call.qkv, call.pattern.dilation
+        group, results = query.shape[1] // key.shape[1], []
+        for head in range(query.shape[1]):
+            own, shared = slice(head, head + 1), slice(head // group, head // group + 1)
+            qkv = QKV(query[:, own], key[:, shared], value[:, shared])
+            pattern = call.pattern._replace(dilation=(steps[head % len(steps)],))
+            results.append(compute(call._replace(qkv=qkv, pattern=pattern, content=self.of(own))))
+        outs, lses = zip(*results, strict=True)
+        # In the layout that transformers goes on with.
+        return torch.stack([x[:, 0] for x in outs], 2).transpose(1, 2), torch.cat(lses, 1)
+
+
 class OffsetBias:
     """`within(R)` is the bias for the offsets from -R to R. It is wrong beyond them."""
 
-    def __init__(self, within: Callable[[int], ContentBias]) -> None:
+    def __init__(self, within: Callable[[int], BiasByHead]) -> None:
         self.within = within
 
 
@@ -35,7 +55,7 @@ class PairBias:
         self._kept: dict[object, Tensor] = {}
 
     def within(self, reach: int, hidden: Tensor | None = None) -> ContentBias:
-        """As in `OffsetBias`. It hides the keys that `hidden`, (B, N), marks."""
+        """For the offsets up to `reach`. It hides the keys that `hidden`, (B, N), marks."""
         i, columns = self.index[:, None], torch.arange(2 * reach + 1, device=self.index.device)
 
         def terms() -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lfattn.core.call import ContentBias
 from lfattn.hf.models import deberta
 from lfattn.hf.models.own_attention import merged_attention
 from lfattn.hf.runtime import projections, waveforms
@@ -14,7 +13,7 @@ from lfattn.hf.runtime.call import CALLS, EncoderCall
 from lfattn.hf.runtime.patched_layer import Bias, Weights
 from lfattn.hf.runtime.projections import split_heads
 from lfattn.hf.runtime.subclass import Inputs, Stock
-from lfattn.ops.offset_bias import OffsetBias, by_query
+from lfattn.ops.offset_bias import BiasByHead, OffsetBias, by_query
 
 
 def wavlm(module: Any, inputs: Inputs, stock: Stock) -> tuple[Tensor, Weights, Tensor]:
@@ -33,8 +32,8 @@ def wavlm(module: Any, inputs: Inputs, stock: Stock) -> tuple[Tensor, Weights, T
     coarse = (exact + growth * (side - exact)).long().clamp(max=side - 1)
     buckets = distance.where(distance < exact, coarse) + (offset > 0) * side
 
-    qkv, bias = projections.project(module, hidden), by_query(gate * table[:, None], buckets)
-    mask = key_mask(module, inputs, stock)
+    bias = BiasByHead(lambda heads: by_query(gate[:, heads] * table[heads, None], buckets))
+    qkv, mask = projections.project(module, hidden), key_mask(module, inputs, stock)
     out, weights = merged_attention(module, *qkv, position_bias=bias, mask=mask)
     if isinstance(weights, Tensor):
         weights = weights.mean(1, keepdim=True).expand_as(weights)  # as stock gives them
@@ -119,9 +118,9 @@ def _by_offset(query: Tensor, linear: nn.Module, positions: Tensor) -> OffsetBia
     """Transformer-XL's bias. `positions` has a row for each offset from 1 - N to N - 1."""
     heads, length, size = query.shape[1:]
 
-    def within(reach: int) -> ContentBias:
+    def within(reach: int) -> BiasByHead:
         rows = torch.arange(length - 1 - reach, length + reach, device=query.device)
         keys = split_heads(linear(positions.index_select(1, rows)), heads) * size**-0.5
-        return by_query(query @ keys.mT, rows - rows[:1])
+        return BiasByHead(lambda x: by_query(query[:, x] @ keys[:, x].mT, rows - rows[:1]))
 
     return OffsetBias(within)

@@ -19,11 +19,12 @@ from lfattn.hf.runtime.subclass import Inputs, is_extended
 from lfattn.ops import weights
 from lfattn.ops.functional import compute
 from lfattn.ops.global_rows import Linears
-from lfattn.ops.offset_bias import OffsetBias, PairBias
+from lfattn.ops.offset_bias import BiasByHead, OffsetBias, PairBias
 
 Weights = Tensor | weights.Banded | None
 _CONVOLVED = 512  # frames. A Conformer's convolutions carry padding back less far than this
-Bias = Tensor | ContentBias | OffsetBias | PairBias | None
+_BY_HEAD_FROM = 8192  # frames in a batch
+Bias = Tensor | ContentBias | BiasByHead | OffsetBias | PairBias | None
 _KNOWN_TERMS = ("scaling", "dropout", "softcap", "position_bias", "s_aux")
 
 
@@ -86,6 +87,8 @@ class PatchedLayer:
             if isinstance(bias, PairBias) and masks.global_attention_mask is not None:
                 apart = None if call.wants_weights else bias
             bias = None if apart else bias.within(reach)
+        if isinstance(bias, BiasByHead) and (call.wants_weights or not _is_long_inference(query)):
+            bias = bias.of(slice(None))
         op_call = op_call._replace(
             bias=bias if isinstance(bias, Tensor) else None,
             content=bias if isinstance(bias, ContentBias) else None,
@@ -121,11 +124,18 @@ class PatchedLayer:
             out, lse, square = weights.with_square(op_call, call.copies)
         elif apart is not None:
             out, lse = apart.attend(op_call, reach)
+        elif isinstance(bias, BiasByHead):
+            out, lse = bias.attend(op_call)
         else:
             out, lse = (call.across_ranks or compute)(op_call)
         if real is not None and family.averages_padding:
             out = padding.averaged(out, value, real, layout.fits)
         return packing.respoilt(out, spoilt), lse, square
+
+
+def _is_long_inference(query: Tensor) -> bool:
+    is_eager = not torch.is_grad_enabled() and input_checks.can_read(query)
+    return is_eager and query.shape[0] * query.shape[2] > _BY_HEAD_FROM
 
 
 def _reach(
