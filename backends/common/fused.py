@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lfattn.backends.common import gpus
 from lfattn.backends.common.partition import Chunks
@@ -66,7 +67,8 @@ def runs_as_cuda(x: Tensor) -> bool:
 def has_efficient_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     x = torch.empty(1, 1, _ALIGNMENT, _ALIGNMENT, device=device, dtype=dtype)
     cuda = torch.backends.cuda
-    return cuda.can_use_efficient_attention(cuda.SDPAParams(x, x, x, x, 0.0, False, False))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # or the first caller's choice would be kept
+        return cuda.can_use_efficient_attention(cuda.SDPAParams(x, x, x, x, 0.0, False, False))
 
 
 @functools.cache
