@@ -9,7 +9,7 @@ if not Path(__file__).with_name("backends").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
 from lfattn.backends.selection import use_backend
-from lfattn.core import moved, torch_private
+from lfattn.core import torch_private
 from lfattn.core.call import ContentBias
 from lfattn.core.dependencies import relying_on
 from lfattn.core.errors import BackendError, UnsupportedModelError
@@ -53,14 +53,13 @@ def _install(module: str) -> None:
     importlib.import_module(module).install()
 
 
-moved.install()
 on_import("torch.utils.flop_counter", flops.register)
 on_import("torch.distributed.tensor", lambda: importlib.import_module("lfattn.ops.sharding"))
 on_import("torch.onnx", exporters.register_refusals)
 on_import(torch_private.ONNX_EXPORTER, exporters.register)
 # So that patched checkpoints load through these libraries' own functions.
 on_import("transformers.modeling_utils", lambda: _install("lfattn.hf.storage.hooks"))
-on_import("peft", lambda: _install("lfattn.hf.storage.adapters"))
+on_import("peft", lambda: _install("lfattn.hf.storage.peft_hooks"))
 
 
 def __getattr__(name: str) -> Any:
@@ -70,8 +69,6 @@ def __getattr__(name: str) -> Any:
         with relying_on("transformers", f"lfattn.{name}"):
             _install("lfattn.hf.storage.hooks")
             return getattr(importlib.import_module("lfattn.hf"), name)
-    if (new_name := moved.NEW_NAMES.get(f"lfattn.{name}")) is not None:
-        return importlib.import_module(new_name)
     raise AttributeError(f"module 'lfattn' has no attribute {name!r}")
 
 

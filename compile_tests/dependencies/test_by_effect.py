@@ -12,7 +12,7 @@ from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import ROOT, run_python
 from lfattn.core.dependencies import LAST_TESTED
 from lfattn.hf.attention import interface
-from lfattn.hf.runtime import call, scope
+from lfattn.hf.tokens import call, scope
 
 NAMES_IT = r"This is {} \d\S+, and the last that lfattn was tested with is \d"
 

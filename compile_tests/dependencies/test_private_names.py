@@ -7,7 +7,7 @@ import pytest
 
 from compile_tests.support.tools import ROOT, run_python
 
-TORCH, TRANSFORMERS = "lfattn/core/torch_private.py", "lfattn/hf/runtime/transformers_private.py"
+TORCH, TRANSFORMERS = "lfattn/core/torch_private.py", "lfattn/hf/transformers_private.py"
 # Each name, and without it each feature's outcome: right, or an error that names this dependency.
 # Before you add one, see "Private names" in docs/architecture.md.
 NAMES = {

@@ -16,7 +16,7 @@ from compile_tests.models import sweep, sweep_media
 from compile_tests.support.models import TWO_WAY, builder, tiny, tiny_config
 from compile_tests.support.tools import ROOT
 from lfattn.core.nested import each
-from lfattn.hf.models.families import FAMILIES, REFUSED
+from lfattn.hf.families.table import FAMILIES, REFUSED
 from lfattn.hf.patching.target import DecoderError, Target
 
 PAGE = ROOT / "docs" / "models.md"

@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import backends_used
 from examples.long_document import default_text
-from lfattn.hf.runtime import fast_paths, patched_layer
+from lfattn.hf.attention import fast_paths, patched_layer
 from lfattn.tools.cli import main
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"

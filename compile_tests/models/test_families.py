@@ -13,7 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.models import relative_bias
+from lfattn.hf.families import relative_bias
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 

@@ -10,7 +10,8 @@ from transformers import AutoModelForCTC
 import lfattn
 from benchmarks.memory import peak_of
 from compile_tests.support.models import tiny
-from lfattn.hf.runtime import subclass, waveforms
+from lfattn.hf.forward import waveforms
+from lfattn.hf.surgery import subclass
 
 WAVES = """wav2vec2 data2vec-audio hubert omniasr_ctc sew sew-d unispeech unispeech-sat
     wav2vec2-conformer wavlm"""

@@ -17,8 +17,8 @@ from transformers import (
 import lfattn
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
-from lfattn.hf.models.families import FAMILIES
-from lfattn.hf.runtime import subclass
+from lfattn.hf.families.table import FAMILIES
+from lfattn.hf.surgery import subclass
 
 every_type = pytest.mark.parametrize(
     "model_type", ["albert", "bert", "distilbert", "electra", "roberta", "xlm-roberta"]

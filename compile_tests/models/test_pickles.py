@@ -11,8 +11,8 @@ from datasets.fingerprint import Hasher
 import lfattn
 from compile_tests.support.models import tiny, tokens
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.family import FAMILIES
-from lfattn.hf.runtime.subclass import _role_of
+from lfattn.hf.state.family import FAMILIES
+from lfattn.hf.surgery.subclass import _role_of
 
 
 def round_trip(x):

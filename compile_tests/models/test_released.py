@@ -19,7 +19,7 @@ import lfattn
 from compile_tests.models.sweep import IS_OLDER
 from compile_tests.support.models import words
 from lfattn.hf.patching.entries import FORMAT_VERSION
-from lfattn.hf.runtime.settings import Settings
+from lfattn.hf.state.settings import Settings
 from lfattn.hf.storage import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore:A text of .* tokens was cut")

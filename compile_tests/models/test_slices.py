@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import lfattn
 from benchmarks.memory import peak_of
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.runtime import subclass
+from lfattn.hf.surgery import subclass
 
 LENGTH, WIDE = 2311, 48  # a prime, and the tiny models' feed-forward
 

@@ -5,7 +5,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
 import lfattn
 from compile_tests.models import census, sweep, sweep_media
-from lfattn.hf.runtime import patched_layer
+from lfattn.hf.attention import patched_layer
 
 DOCUMENTED = census.documented()
 SERVED = [name for name in census.TYPES if isinstance(DOCUMENTED.get(name), list)]

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 import lfattn
 from compile_tests.support.models import tiny, tokens
 from lfattn.backends.common import capture
+from lfattn.hf.attention import fast_paths
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import fast_paths
 
 READS = {"item", "tolist", "nonzero", "__bool__", "__int__", "__index__", "__float__", "equal"}
 

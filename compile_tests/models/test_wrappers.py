@@ -14,8 +14,8 @@ import lfattn
 from compile_tests.models.test_saving import assert_same, reloaded
 from compile_tests.support.models import tiny, tiny_config, tokens, word_tokenizer
 from compile_tests.support.tools import run_python
-from lfattn.hf.patching import tokenizers
-from lfattn.hf.runtime import subclass
+from lfattn.hf.limits import tokenizers
+from lfattn.hf.surgery import subclass
 
 
 @pytest.mark.sweep

@@ -6,8 +6,8 @@ import transformers.modeling_utils  # noqa: F401
 from lfattn.hf.api import patch, unpatch
 from lfattn.hf.collating import Collator, question_mask
 from lfattn.hf.description import describe
+from lfattn.hf.pickling import restore
 from lfattn.hf.pretrained import from_pretrained
-from lfattn.hf.runtime.pickling import restore
 from lfattn.hf.sharding import shard_sequence
 from lfattn.hf.storage import pickles
 from lfattn.hf.storage.stub import SavedConfig

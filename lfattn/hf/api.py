@@ -10,22 +10,15 @@ from transformers import PreTrainedModel
 
 from lfattn.core.pattern import Dilation, Window
 from lfattn.hf import torch_encoder
-from lfattn.hf.patching import (
-    adapter_patches,
-    advice,
-    defaults,
-    entries,
-    held_configs,
-    holders,
-    probe,
-    tokenizers,
-)
+from lfattn.hf.limits import holders, pipelines, tokenizers
+from lfattn.hf.patching import advice, defaults, entries, held_configs, probe
 from lfattn.hf.patching.plan import PatchPlan, strip
 from lfattn.hf.patching.search import targets, wrappers_of
 from lfattn.hf.patching.target import Target
-from lfattn.hf.patching.undo import all_or_nothing
-from lfattn.hf.runtime.settings import Exceptions
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.state.settings import Exceptions
+from lfattn.hf.storage import adapter_patches
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.surgery.undo import all_or_nothing
 
 Model = TypeVar("Model")
 
@@ -103,7 +96,7 @@ def patch(
         "unpad": unpad,
     }
     given = {name: x for name, x in options.items() if x is not None}
-    module, passed = holders.module_in(model)
+    module, passed = pipelines.module_in(model)
     stack = torch_encoder.layers_in(module)
     if torch_encoder.is_alone(module):
         others = {"tokenizer": tokenizer, "example": example}
@@ -144,7 +137,7 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Restore stock attention and the length limits, dropping the weights that `patch` added."""
-    module, passed = holders.module_in(model)
+    module, passed = pipelines.module_in(model)
     found = [] if torch_encoder.is_alone(module) else targets(module)
     patched = [
         x for x in found if x[0].state is not None or hasattr(x[0].model.config, entries.KEY)

@@ -15,14 +15,13 @@ from transformers import PreTrainedModel
 from lfattn.core.call import QKV
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.table import format_table
-from lfattn.hf.attention import interface, stock, window_layer
+from lfattn.hf.attention import fast_paths, interface, stock, window_layer
 from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.patching import examples
-from lfattn.hf.runtime import fast_paths
-from lfattn.hf.runtime.config_view import IMPLEMENTATION
-from lfattn.hf.runtime.state import patched_encoders
-from lfattn.hf.runtime.subclass import Inputs
-from lfattn.hf.runtime.transformers_private import stock_implementation
+from lfattn.hf.state.patched import patched_encoders
+from lfattn.hf.surgery.config_view import IMPLEMENTATION
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.transformers_private import stock_implementation
 
 
 class BackendLayer(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import DataCollatorWithFlattening
 
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.runtime import pairs
-from lfattn.hf.runtime.documents import Documents
-from lfattn.hf.runtime.settings import USUAL_LENGTH
+from lfattn.hf.state.settings import USUAL_LENGTH
+from lfattn.hf.tokens import pairs
+from lfattn.hf.tokens.documents import Documents
 
 _NAME = "global_attention_mask"
 

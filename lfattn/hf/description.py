@@ -10,13 +10,14 @@ from transformers import PreTrainedModel
 
 from lfattn.core.table import format_table
 from lfattn.hf import backend_description, torch_encoder
+from lfattn.hf.attention.multihead import SETTINGS
+from lfattn.hf.attention.projections import has_global
 from lfattn.hf.backend_description import BackendLayer
-from lfattn.hf.patching import defaults, holders
+from lfattn.hf.limits import pipelines
+from lfattn.hf.patching import defaults
 from lfattn.hf.patching.search import targets
-from lfattn.hf.runtime.multihead import SETTINGS
-from lfattn.hf.runtime.projections import has_global
-from lfattn.hf.runtime.settings import ANY, GlobalTokens
-from lfattn.hf.runtime.state import SHARDING, Layer, layers_of
+from lfattn.hf.state.patched import SHARDING, Layer, layers_of
+from lfattn.hf.state.settings import ANY, GlobalTokens
 
 
 class LayerDescription(NamedTuple):
@@ -88,7 +89,7 @@ def describe(model: object) -> Description:
 
     Takes whatever `patch` takes, or a model with `attn_implementation="lfattn"`.
     """
-    model, _ = holders.module_in(model)
+    model, _ = pipelines.module_in(model)
     if (on_backend := backend_description.model_on_backend(model)) is not None:
         return _describe_backend(on_backend)
     stack = torch_encoder.layers_in(model)

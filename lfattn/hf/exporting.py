@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.subclass import signature_of
+from lfattn.hf.surgery.subclass import signature_of
 
 
 class _Named(nn.Module):

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from lfattn.hf.runtime.state import patched_encoders
+from lfattn.hf.state.patched import patched_encoders
 from lfattn.hf.storage import staging
 from lfattn.hf.storage.loading import hub_options, is_ours
 

@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching.search import holders_of, targets
 from lfattn.hf.patching.target import Target, sides
-from lfattn.hf.runtime import packing, subclass
-from lfattn.hf.runtime.state import SHARDING, STATE
+from lfattn.hf.state.patched import SHARDING, STATE
+from lfattn.hf.surgery import subclass
+from lfattn.hf.tokens import packing
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from lfattn.hf.runtime.sequence import Sharding
+    from lfattn.hf.forward.sequence import Sharding
 
 Model = TypeVar("Model", bound=nn.Module)
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification")
@@ -48,7 +49,7 @@ def shard_sequence(model: Model, mesh: DeviceMesh) -> Model:
     """
     from torch.distributed.device_mesh import DeviceMesh
 
-    from lfattn.hf.runtime import sequence
+    from lfattn.hf.forward import sequence
     from lfattn.ops.sharding import agreement
 
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:

@@ -10,14 +10,15 @@ from transformers import PreTrainedModel
 
 from lfattn.core.dependencies import changed
 from lfattn.core.errors import UnsupportedModelError
+from lfattn.hf.attention import multihead
+from lfattn.hf.attention.multihead import SETTINGS
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.search import holders_of
-from lfattn.hf.patching.undo import all_or_nothing
-from lfattn.hf.runtime import multihead, subclass
-from lfattn.hf.runtime.multihead import SETTINGS
-from lfattn.hf.runtime.settings import ANY, LAYER_OPTIONS, Settings
-from lfattn.hf.runtime.state import LAYERS
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.state.patched import LAYERS
+from lfattn.hf.state.settings import ANY, LAYER_OPTIONS, Settings
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.surgery.undo import all_or_nothing
 
 OPTIONS = (*LAYER_OPTIONS, "layers", "global_tokens")
 # With these false, torch takes no fast path past the attention module.

@@ -15,7 +15,7 @@ from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf import pretrained
 from lfattn.hf.patching import entries
 from lfattn.hf.patching.search import patched_targets
-from lfattn.hf.runtime.settings import PATTERN_OPTIONS
+from lfattn.hf.state.settings import PATTERN_OPTIONS
 from lfattn.hf.storage import formats, staging
 
 _CONFIG, _ADAPTER, _MODULES = "config.json", "adapter_config.json", "modules.json"

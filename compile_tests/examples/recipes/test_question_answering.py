@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.recipes import lines_of, run, write
 from examples import question_answering
 from examples.question_answering import files as questions
-from lfattn.hf.runtime import patched_layer
+from lfattn.hf.attention import patched_layer
 
 
 @pytest.mark.parametrize("how", [["--window", 16], ["--stock", "--length", 200, "--overlap", 40]])

@@ -1,1 +1,1 @@
-"""`attn_implementation="lfattn"`: a mask function, an attention function and the value between."""
+"""transformers' mask and attention functions, for the exact backend and for patched models."""

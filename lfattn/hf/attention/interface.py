@@ -9,13 +9,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lfattn.core.call import QKV
 from lfattn.core.dropout import Dropout, draw_seed
-from lfattn.hf.attention import stock, window_layer, window_mask
+from lfattn.hf.attention import fast_paths, patched_layer, stock, window_layer, window_mask
+from lfattn.hf.attention.patched_layer import PatchedLayer, Weights
 from lfattn.hf.attention.window_layer import WindowLayer
 from lfattn.hf.attention.window_mask import WindowMask
-from lfattn.hf.runtime import fast_paths, patched_layer
-from lfattn.hf.runtime.config_view import IMPLEMENTATION
-from lfattn.hf.runtime.patched_layer import PatchedLayer, Weights
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.config_view import IMPLEMENTATION
+from lfattn.hf.surgery.subclass import Inputs
 
 
 def make_mask(short: int = window_mask.SHORT, **request: Any) -> WindowMask | Tensor | None:

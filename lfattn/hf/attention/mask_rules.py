@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime.documents import numbered
-from lfattn.hf.runtime.input_checks import can_read
+from lfattn.hf.tokens.documents import numbered
+from lfattn.hf.tracing import can_read
 
 
 class Reading(NamedTuple):

@@ -14,8 +14,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from lfattn.core.call import QKV
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.runtime import transformers_private
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf import transformers_private
+from lfattn.hf.surgery.subclass import Inputs
 
 _EAGER = "eager_attention_forward"
 

@@ -4,11 +4,10 @@ from torch import Tensor, nn
 
 from lfattn.core.call import QKV, Call
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.attention import stock
+from lfattn.hf.attention import fast_paths, isolation, stock
 from lfattn.hf.attention.window_mask import WindowMask
-from lfattn.hf.runtime import fast_paths, packing
-from lfattn.hf.runtime.input_checks import is_known
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.tracing import is_known
 from lfattn.kernels.triton.tiles import MAX_HEAD_DIM
 from lfattn.ops.functional import compute
 
@@ -51,6 +50,6 @@ class WindowLayer:
         return fast_paths.sdpa_is_faster(self.op_call.qkv.query)
 
     def compute(self, call: Call) -> tuple[Tensor, Tensor, None]:
-        call, spoilt = packing.isolated(call)
+        call, spoilt = isolation.isolated(call)
         out, lse = compute(call)
-        return packing.respoilt(out, spoilt), lse, None
+        return isolation.respoilt(out, spoilt), lse, None

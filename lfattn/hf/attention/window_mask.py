@@ -11,8 +11,8 @@ from transformers.masking_utils import prepare_padding_mask
 from lfattn.core.call import Masks
 from lfattn.core.pattern import Pattern
 from lfattn.hf.attention import mask_rules, stock
-from lfattn.hf.runtime.input_checks import can_read, is_jit_tracing, is_known
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.tracing import can_read, is_jit_tracing, is_known
 
 # These only say that some layer has a window. The pattern is never taken from them.
 _WINDOW_SETTINGS = ("sliding_window", "sliding_windows", "attention_chunk_size")

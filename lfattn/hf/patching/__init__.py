@@ -1,1 +1,1 @@
-"""What runs once for each patch: find the encoder, plan, verify and apply."""
+"""Applying a patch: find the encoders, choose the settings, try them, and apply them."""

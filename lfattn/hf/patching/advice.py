@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from lfattn.hf.patching import defaults, heads, layers
+from lfattn.hf.patching import defaults, layers, readings
 from lfattn.hf.patching.plan import PatchPlan
 from lfattn.hf.patching.probe import Findings
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.subclass import Inputs
 
 
 def about(plan: PatchPlan, given: Inputs, model: nn.Module) -> Iterator[str]:
@@ -33,7 +33,7 @@ def _about_lengths(plan: PatchPlan, given: Inputs) -> Iterator[str]:
             f"max_length={settings.max_length} drops the model's positions from "
             f"{plan.length} to {target.tables.length}, and any training that they had."
         )
-    is_short_head = heads.reading_for([target.model, *plan.task_models]).has_overlap
+    is_short_head = readings.reading_for([target.model, *plan.task_models]).has_overlap
     has_grown = (plan.length or 0) > (target.tables.length or 0)
     if is_short_head and has_grown and settings.full_length and not settings.trained_length:
         yield (

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.patching import heads, layers
+from lfattn.hf.patching import layers, readings
 from lfattn.hf.patching.probe import Findings
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.settings import ANY, OPTIONS, USUAL_LENGTH, Settings
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.state.settings import ANY, OPTIONS, USUAL_LENGTH, Settings
+from lfattn.hf.surgery.subclass import Inputs
 
 WINDOW = 512
 _NARROW_WINDOW = 128
@@ -81,7 +81,7 @@ def options(target: Target, task_models: Sequence[PreTrainedModel]) -> Inputs:
 
 def _changes(target: Target, asked: Inputs, given: Inputs, around: Surroundings) -> Inputs:
     """The defaults that the options, or a new head, change. The global tokens stay as they are."""
-    earlier = heads.earlier_reading([target.model, *around.task_models])
+    earlier = readings.earlier_reading([target.model, *around.task_models])
     before = _completed(target, asked, around, earlier)
     after = _completed(target, asked | given, around)
     changes = {name: x for name, x in after.items() if x != before.get(name)}
@@ -91,7 +91,7 @@ def _changes(target: Target, asked: Inputs, given: Inputs, around: Surroundings)
 
 
 def _completed(
-    target: Target, given: Inputs, around: Surroundings, reading: heads.Reading | None = None
+    target: Target, given: Inputs, around: Surroundings, reading: readings.Reading | None = None
 ) -> Inputs:
     """`given`, with the other options' defaults."""
     fields: Inputs = {"window": None, **given, "overlap": 0}
@@ -104,7 +104,7 @@ def _completed(
     # The paper's model, whose positions run through a table of their own, is for training.
     has_grown = (target.tables.length or 0) > (target.stock_length or 0)
     is_paper = is_named or checked.asked_length not in (None, ANY) or has_grown
-    reading = reading or heads.reading_for([target.model, *around.task_models])
+    reading = reading or readings.reading_for([target.model, *around.task_models])
     is_bare_text = family.text and not (is_paper or any(windows))
 
     found: Inputs = {

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.config_view import IMPLEMENTATION
-from lfattn.hf.runtime.transformers_private import EXPERTS, set_implementation, stock_implementation
+from lfattn.hf.surgery.config_view import IMPLEMENTATION
+from lfattn.hf.transformers_private import EXPERTS, set_implementation, stock_implementation
 
 FORMAT_VERSION = 4
 KEY = "lfattn"

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.subclass import Inputs
 
 _TOKENS, _FRAMES, _SAMPLES = 24, 200, 8000
 _BINS = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.hf.patching import entries
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.config_view import viewed
+from lfattn.hf.surgery.config_view import viewed
 
 _DEPTH = 2  # as in GLiNER's `config.encoder_config`
 # Not the vocabulary, which wrappers often extend.

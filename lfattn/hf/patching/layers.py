@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from lfattn.core.pattern import Pattern
-from lfattn.hf.runtime.family import Reach
-from lfattn.hf.runtime.settings import Exceptions, Settings
-from lfattn.hf.runtime.state import Layer
+from lfattn.hf.state.family import Reach
+from lfattn.hf.state.patched import Layer
+from lfattn.hf.state.settings import Exceptions, Settings
 
 _Options = dict[str, int | Sequence[int]]
 

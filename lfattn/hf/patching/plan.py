@@ -9,23 +9,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.core.torch_private import LOAD_WEIGHTS
-from lfattn.hf.patching import entries, layers, offload
+from lfattn.hf.attention import projections
+from lfattn.hf.forward import slices, waveforms
+from lfattn.hf.forward.encoder import around_encoder
+from lfattn.hf.forward.heads import KEYWORDS, around_head
+from lfattn.hf.patching import entries, layers, state_dicts
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import (
-    config_view,
-    forward,
-    placing,
-    projections,
-    slices,
-    state_dicts,
-    subclass,
-    table_rows,
-    unpadding,
-    waveforms,
-)
-from lfattn.hf.runtime.input_checks import NO_GLOBALS
-from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.state import LAYERS, SHARDING, STATE, State
+from lfattn.hf.state.patched import LAYERS, SHARDING, STATE, State
+from lfattn.hf.state.settings import Settings
+from lfattn.hf.surgery import config_view, offload, subclass
+from lfattn.hf.tokens import placing, table_rows, unpadding
+from lfattn.hf.tokens.input_checks import NO_GLOBALS
 
 # Heads that read each token's own output, and so never pool the first position.
 _TOKEN_HEADS = ("ForMaskedLM", "ForQuestionAnswering", "ForTokenClassification")
@@ -121,10 +115,10 @@ class PatchPlan:
         )
         vars(target.encoder)[STATE] = state
         if len(subclass.forwards_of(target.encoder)) > 1:
-            methods, beneath = {"forward": forward.around_head}, forward.around_encoder
-            subclass.extend(target.encoder, methods, forward.KEYWORDS, beneath)
+            methods, beneath = {"forward": around_head}, around_encoder
+            subclass.extend(target.encoder, methods, KEYWORDS, beneath)
         else:
-            subclass.extend(target.encoder, {"forward": forward.around_encoder}, forward.KEYWORDS)
+            subclass.extend(target.encoder, {"forward": around_encoder}, KEYWORDS)
         entry = entries.of_encoder(Target(target.model))
         entries.attach(config, entry)
         for task_model in (target.model, *self.task_models):
@@ -228,7 +222,7 @@ class PatchPlan:
 def adopt(task_model: PreTrainedModel, encoder: nn.Module, entry: entries.Entry) -> None:
     entries.attach(task_model.config, entry)
     if task_model is not encoder:
-        subclass.extend(task_model, {"forward": forward.around_head}, forward.KEYWORDS)
+        subclass.extend(task_model, {"forward": around_head}, KEYWORDS)
 
 
 def strip(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> PreTrainedConfig:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lfattn.backends.selection import use_backend
 from lfattn.core.nested import each, tensors_in
-from lfattn.hf.runtime.subclass import Inputs
+from lfattn.hf.surgery.subclass import Inputs
 from lfattn.ops.op import forward_op
 
 _HALF = (torch.bfloat16, torch.float16)

@@ -15,14 +15,15 @@ from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.core.nested import each, tensors_in
-from lfattn.hf.patching import examples, offload, precision
+from lfattn.hf.attention.projections import SUFFIX, has_global
+from lfattn.hf.patching import examples, precision
 from lfattn.hf.patching.plan import PatchPlan, strip
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.input_checks import OtherAttentionError
-from lfattn.hf.runtime.projections import SUFFIX, has_global
-from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.subclass import Inputs
-from lfattn.hf.runtime.transformers_private import set_implementation
+from lfattn.hf.state.settings import Settings
+from lfattn.hf.surgery import offload
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.tokens.input_checks import OtherAttentionError
+from lfattn.hf.transformers_private import set_implementation
 from lfattn.ops.op import forward_op
 
 _KNOWN = ("transformers.", "torch.")

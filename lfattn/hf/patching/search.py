@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
 from lfattn.hf.patching.target import Target, sides
-from lfattn.hf.runtime.family import FAMILIES, TEXT
-from lfattn.hf.runtime.state import patched_encoders, state_of
+from lfattn.hf.state.family import FAMILIES, TEXT
+from lfattn.hf.state.patched import patched_encoders, state_of
 
 
 def targets(model: nn.Module) -> list[tuple[Target, list[PreTrainedModel]]]:

@@ -9,10 +9,10 @@ from transformers import PreTrainedConfig
 
 from lfattn.core.dependencies import changed
 from lfattn.core.torch_private import WRAPPED
-from lfattn.hf.patching import offload
-from lfattn.hf.runtime import subclass, table_rows
-from lfattn.hf.runtime.family import Family
-from lfattn.hf.runtime.state import State
+from lfattn.hf.state.family import Family
+from lfattn.hf.state.patched import State
+from lfattn.hf.surgery import offload, subclass
+from lfattn.hf.tokens import table_rows
 
 _TABLES = (
     "position_embeddings",

@@ -7,16 +7,16 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
-from lfattn.hf.models.families import REFUSED
+from lfattn.hf.attention.projections import head_count
+from lfattn.hf.families.table import REFUSED
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.tables import Tables, check_wrappers, unwrapped
-from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.config_view import viewed
-from lfattn.hf.runtime.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Run
-from lfattn.hf.runtime.input_checks import TWO_WAY
-from lfattn.hf.runtime.projections import head_count
-from lfattn.hf.runtime.settings import Settings
-from lfattn.hf.runtime.state import Layer, layers_of, state_of
+from lfattn.hf.state.family import FAMILIES, NOT_TEXT, TEXT, Family, Reach, Run
+from lfattn.hf.state.patched import Layer, layers_of, state_of
+from lfattn.hf.state.settings import Settings
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.config_view import viewed
+from lfattn.hf.tokens.input_checks import TWO_WAY
 
 _SOUND = {"input_features", "input_values"}
 _INPUTS = {"input_ids", "past_values", "pixel_values", "pixel_values_videos", *_SOUND}

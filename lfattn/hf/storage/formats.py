@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from lfattn.hf.patching import layers
 from lfattn.hf.patching.entries import FORMAT_VERSION, Entry
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime.settings import Settings, restored
+from lfattn.hf.state.settings import Settings, restored
 
 # The first of these that a config has is the number of its encoder's layers.
 DEPTH_NAMES = (

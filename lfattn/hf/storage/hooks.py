@@ -8,12 +8,13 @@ import functools
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.on_import import on_import
-from lfattn.hf.patching import encoding, entries, holders
-from lfattn.hf.patching.adapter_patches import listed
-from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.state import patched_encoders
-from lfattn.hf.runtime.wrapping import wrapped
+from lfattn.hf.limits import encoding, pipelines
+from lfattn.hf.patching import entries
+from lfattn.hf.state.patched import patched_encoders
 from lfattn.hf.storage import loading, saving
+from lfattn.hf.storage.adapter_patches import listed
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.wrapping import wrapped
 
 
 @functools.cache
@@ -28,7 +29,7 @@ def install() -> None:
     ):
         setattr(owner, name, member)
     encoding.watch()
-    on_import(holders.PIPELINES, holders.watch_pipelines)
+    on_import(pipelines.MODULE, pipelines.watch)
 
 
 def _is_patched(model: PreTrainedModel, _: object) -> bool:

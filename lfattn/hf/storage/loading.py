@@ -7,13 +7,15 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import changed, relying_on
-from lfattn.hf.patching import encoding, entries, holders, plan
+from lfattn.hf.attention import projections
+from lfattn.hf.limits import encoding, holders
+from lfattn.hf.patching import entries, plan
 from lfattn.hf.patching.target import DecoderError, Target
-from lfattn.hf.runtime import projections, subclass
-from lfattn.hf.runtime.config_view import viewed
-from lfattn.hf.runtime.subclass import Inputs, Stock
-from lfattn.hf.runtime.transformers_private import WEIGHTS_REPORT, stock_implementation
 from lfattn.hf.storage import formats, saving, stub
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.config_view import viewed
+from lfattn.hf.surgery.subclass import Inputs, Stock
+from lfattn.hf.transformers_private import WEIGHTS_REPORT, stock_implementation
 
 _HUB_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token"
 

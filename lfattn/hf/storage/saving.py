@@ -14,15 +14,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lfattn.core.dependencies import relying_on
 from lfattn.hf.patching import entries, layers
-from lfattn.hf.patching.adapter_patches import listed
 from lfattn.hf.patching.entries import Entry
 from lfattn.hf.patching.search import patched_targets
 from lfattn.hf.patching.tables import unwrapped
-from lfattn.hf.runtime import subclass
-from lfattn.hf.runtime.subclass import Inputs
-from lfattn.hf.runtime.transformers_private import UPLOAD
-from lfattn.hf.runtime.wrapping import Original
 from lfattn.hf.storage import shapes, staging, stub
+from lfattn.hf.storage.adapter_patches import listed
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.surgery.wrapping import Original
+from lfattn.hf.transformers_private import UPLOAD
 
 ADAPTER_GUARD = " (run `import lfattn` before loading this adapter, which needs a patched model)"
 _CARD = "README.md"

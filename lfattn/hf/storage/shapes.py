@@ -13,8 +13,8 @@ from lfattn.hf.patching import entries
 from lfattn.hf.patching.entries import Entry
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.patching.target import Target
-from lfattn.hf.runtime import subclass
 from lfattn.hf.storage.formats import DEPTH_NAMES
+from lfattn.hf.surgery import subclass
 
 _BY_LAYER = ("layer_types", "attention_window")  # settings that may hold a list, by layer
 

@@ -140,7 +140,7 @@ def _sentence_part(model: nn.Module, tokenizer: Any, stage: Path, inner: str | N
 def _raise_limits(path: Path, length: int) -> None:
     """Those in a Sentence Transformers model's own settings."""
     from lfattn.core.checks import MAX_LENGTH
-    from lfattn.hf.patching.holders import changed_limits
+    from lfattn.hf.limits.holders import changed_limits
     from lfattn.tools import checkpoint
 
     settings = checkpoint.read(path) if path.exists() else {}

@@ -1,0 +1,1 @@
+"""What stands around a patched model's `forward`, and around its parts."""

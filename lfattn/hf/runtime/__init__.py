@@ -1,1 +1,0 @@
-"""What runs at each call of a patched model."""

@@ -1,0 +1,154 @@
+"""PEFT's adapters: each records the patch that it was trained on, and brings it to its model."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import hotswap
+from torch import nn
+from transformers import PreTrainedModel
+
+from lfattn.core.dependencies import relying_on
+from lfattn.hf.attention import projections
+from lfattn.hf.forward.heads import around_prompted
+from lfattn.hf.limits import holders
+from lfattn.hf.patching import entries
+from lfattn.hf.patching.plan import PatchPlan
+from lfattn.hf.patching.search import patched_targets, wrappers_of
+from lfattn.hf.state.patched import patched_encoders
+from lfattn.hf.storage import adapter_patches, formats, saving, staging
+from lfattn.hf.storage.loading import hub_options
+from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery.subclass import Inputs
+from lfattn.hf.surgery.undo import all_or_nothing
+from lfattn.hf.surgery.wrapping import Original, wrapped
+
+
+@relying_on("peft", "keeping an adapter's patch")
+def install() -> None:
+    """An adapter gets its layers in the first of these, and other weights in the next three."""
+    for owner, name, is_ours, wrapper, *usual in (
+        (BaseTuner, "inject_adapter", _is_ours, _inject, "model", "adapter_name"),
+        (peft.PeftModel, "load_adapter", _has_adapters, _load, "model_id", "adapter_name"),
+        (PreTrainedModel, "load_adapter", _has_adapters, _load, "peft_model_id", "adapter_name"),
+        (hotswap, "hotswap_adapter_from_state_dict", _is_ours, _load),
+        (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
+    ):
+        setattr(owner, name, wrapped(getattr(owner, name), is_ours, wrapper, *usual))
+    kinds: dict[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING  # each class sets its own `peft_type`
+    kinds.update({kind.value + saving.ADAPTER_GUARD: x for kind, x in kinds.items()})
+    nn.modules.module.register_module_module_registration_hook(_note_prompted)
+
+
+def _is_ours(self: nn.Module, values: list[object]) -> bool:
+    configs = [*values, *getattr(self, "peft_config", {}).values()]
+    has_others = any(map(adapter_patches.listed, self.modules()))
+    return has_others or bool(patched_encoders(self)) or any(map(_entry_in, configs))
+
+
+def _has_adapters(self: nn.Module, _: object) -> bool:
+    """Whether weights that go into one need a patch, only their folder can tell."""
+    return bool(getattr(self, "peft_config", None) or patched_encoders(self))
+
+
+def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> None:
+    """With prompts and no layers of its own, a `PeftModel` holds the model itself."""
+    is_prompted = isinstance(holder, peft.PeftModel) and isinstance(model, PreTrainedModel)
+    if is_prompted and model is not None and patched_encoders(model):
+        subclass.extend(holder, {"forward": around_prompted})
+
+
+def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
+    model, config = given["model"], self.peft_config[given["adapter_name"]]
+    with _receiving(model, given["adapter_name"], _entry_in(config)):
+        added = [x for _, x in patched_targets(model) if x.state and x.state.added_projections]
+        if added and hasattr(config, "target_modules") and not config.inference_mode:
+            if config.target_modules is None:
+                by_type = getattr(self, "target_module_mapping", {})
+                config.target_modules = by_type.get(self.get_model_config(model)["model_type"])
+            projections.adapt_too(config, added[0].attention[0])
+        return stock(given)
+
+
+def _load(self: Any, given: Inputs, stock: Original) -> object:
+    name, config = given.get("adapter_name") or "default", given.get("peft_config")
+    config = given.get("config", config)
+    if config is None and (source := given.get("model_id") or given.get("peft_model_id")):
+        staging.finish_if_killed(Path(source))
+        with contextlib.suppress(OSError, ValueError):  # PEFT needs none for a name that it has
+            hub = hub_options(given | (given.get("adapter_kwargs") or {}))
+            config = peft.PeftConfig.from_pretrained(str(source), **hub)
+    if config is None or not _is_ours(self, [config]):
+        return stock(given)
+    model = self.get_base_model() if hasattr(self, "get_base_model") else self
+    model = adapter_patches.adapted(model, [model])[0]  # within a tuner or a compiled module
+    with _receiving(model, name, _entry_in(config)):
+        result = stock(given)
+    if _entry_in(config) is None and not given.get("is_trainable"):
+        adapter_patches.set_patch(model, name, None)
+    _note_prompted(self, "", getattr(self, "base_model", None))
+    return result
+
+
+def _save(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
+    model, folder = self.get_base_model(), Path(given["save_directory"])
+    entry = saving.entry_of(model)
+    if not given.get("is_main_process", True) or folder.is_file():
+        return stock(given)
+    with staging.staged(folder) as stage:
+        if (card := folder / "README.md").is_file():  # which PEFT adds to
+            (stage / card.name).write_bytes(card.read_bytes())
+        stock(given | {"save_directory": str(stage)})
+        for name in self.peft_config:
+            own = adapter_patches.listed(model).get(name, entry)
+            saving.stamp_adapter(stage if name == "default" else stage / name, own)
+    return None
+
+
+def _entry_in(config: object) -> entries.Entry | None:
+    return (getattr(config, "auto_mapping", None) or {}).get(entries.KEY)
+
+
+@contextlib.contextmanager
+def _receiving(model: nn.Module, name: str, entry: entries.Entry | None) -> Iterator[None]:
+    """Around a step that gives the model an adapter. If that fails, its patch doesn't stay."""
+    plans = []
+    for target, own_entry in formats.by_encoder(model, entry) if entry else ():
+        trained, now = formats.settings_for(target, own_entry), target.state and target.settings()
+        both = [trained, now] if now else [trained]
+        longest = max(x.max_length or 0 for x in both) or None
+        held = max(x.table_length or x.max_length or 0 for x in both)
+        lengths: Inputs = {
+            "max_length": longest,
+            "table_length": held if held < (longest or 0) else None,
+            "is_sinusoid": any(x.is_sinusoid for x in both),
+        }
+        trained = dataclasses.replace(trained, stock_length=target.stock_length, **lengths)
+        alike = functools.partial(
+            dataclasses.replace,
+            tokenizer_length=trained.tokenizer_length,
+            separator=trained.separator,
+            separator_count=trained.separator_count,
+            asked=trained.asked,
+            is_sinusoid=trained.is_sinusoid,
+        )
+        if now and alike(now, **lengths) != trained:
+            warnings.warn(
+                "This adapter was trained under other lfattn settings than its model has, so the "
+                "model now gets the adapter's. Call lfattn.patch afterwards to change them.",
+                stacklevel=2,
+            )
+        if now is None or alike(now) != trained:
+            plans.append(PatchPlan(target, trained))
+    with all_or_nothing([model]), adapter_patches.kept(model, but=[name]):
+        for plan in plans:
+            plan.apply()
+        yield
+    for encoder in (plan.target.encoder for plan in plans):
+        holders.lengthen(encoder, holders.wrappers_around(encoder, wrappers_of(model)))

@@ -1,0 +1,1 @@
+"""From a call's inputs to its tokens: documents, the question, positions, overlap and padding."""
