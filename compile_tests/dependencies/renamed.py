@@ -75,8 +75,8 @@ def training():
 
 def checkpointing():
     def wrap(model):
-        forward = model.encoder.forward
-        model.encoder.forward = lambda *a, **k: checkpoint(forward, *a, use_reentrant=False, **k)
+        forward = model.encoder.forward  # which then gets no keywords, and so needs the scope
+        model.encoder.forward = lambda x, **_: checkpoint(forward, x, use_reentrant=False)
 
     check(before=wrap)
 

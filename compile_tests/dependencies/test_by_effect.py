@@ -11,8 +11,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import ROOT, run_python
 from lfattn.core.dependencies import LAST_TESTED
-from lfattn.hf.attention import interface
-from lfattn.hf.tokens import call, scope
+from lfattn.hf.tokens import call
 
 NAMES_IT = r"This is {} \d\S+, and the last that lfattn was tested with is \d"
 
@@ -21,21 +20,29 @@ def route(monkeypatch, function):
     monkeypatch.setitem(AttentionInterface._global_mapping, "lfattn", function)
 
 
+def without_a_mask(module, query, key, value, mask, **options):
+    return sdpa_attention_forward(module, query, key, value, None, **options)
+
+
 @pytest.mark.sweep_after_first
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_call_that_never_reaches_our_attention(monkeypatch, is_compiled):
-    def stock(module, query, key, value, mask, **options):
-        return sdpa_attention_forward(module, query, key, value, None, **options)
-
     model = lfattn.patch(tiny("bert"), window=4)
     monkeypatch.setattr(call, "_traced", set())
-    route(monkeypatch, stock)
+    route(monkeypatch, without_a_mask)
     with pytest.raises(RuntimeError, match="ran without calling lfattn's attention"):
         (torch.compile(model, backend="eager") if is_compiled else model)(**tokens())
 
 
-def test_layers_that_are_compiled_alone_dropped_or_gone_raise_nothing(monkeypatch):
-    monkeypatch.setattr(call, "_traced", set())
+def test_one_compiled_model_does_not_end_the_check_for_others(monkeypatch):
+    torch.compile(lfattn.patch(tiny("bert"), window=4), backend="eager")(**tokens())
+    model = lfattn.patch(tiny("bert"), window=4)
+    route(monkeypatch, without_a_mask)
+    with pytest.raises(RuntimeError, match="ran without calling lfattn's attention"):
+        model(**tokens())
+
+
+def test_layers_that_are_compiled_alone_dropped_or_gone_raise_nothing():
     model, inputs = lfattn.patch(tiny("bert"), window=4), tokens()
     expected = model(**inputs)[0]
     for layer in model.encoder.layer:
@@ -61,21 +68,12 @@ def test_layers_that_are_compiled_alone_dropped_or_gone_raise_nothing(monkeypatc
 def test_a_keyword_that_is_lost_or_renamed(monkeypatch, model_type, options, old, new):
     def renaming(*args, **keywords):
         value = keywords.pop(old)
-        return interface.attend(*args, **keywords, **({new: value} if new else {}))
+        return attend(*args, **keywords, **({new: value} if new else {}))
 
     model = lfattn.patch(tiny(model_type), window=4, **options)
+    attend = AttentionInterface()["lfattn"]
     route(monkeypatch, renaming)
     with pytest.raises(RuntimeError, match=NAMES_IT.format("transformers")):
-        model(**tokens())
-
-
-def test_a_replay_that_would_miss_its_scope(monkeypatch):
-    model = lfattn.patch(tiny("bert"), window=4).train()
-    monkeypatch.setattr(scope, "_may_replay", lambda kind: False)
-    scope._check_replays.cache_clear()
-    model(**tokens())[0].sum().backward()
-    model.gradient_checkpointing_enable()
-    with pytest.raises(RuntimeError, match=NAMES_IT.format("torch")):
         model(**tokens())
 
 

@@ -26,9 +26,14 @@ NAMES = {
     "unsafe_marked_cacheable_functions": {"compiled": "right"},
     "_load_from_state_dict": {},  # torch's own error then tells of a longer position table
     "_check": {"compiled": "torch"},
-    "_raw_saved_": {"checkpointing": "right"},
-    "_get_sequence_nr": {"checkpointing": "torch"},
-    "_sequence_nr": {"checkpointing": "torch"},
+    "_compiled_call_impl": {},
+    **{
+        f"{whose}_{kind}_hooks": {"loading_projections": "right"}
+        for whose in ("", "_global")
+        for kind in ("forward_pre", "forward", "backward_pre", "backward")
+    },
+    "_hf_hook": {},  # a model that has one is then refused, as wrapped by another library
+    "_old_forward": {},
     "_execution_engine": {"checkpointing": "torch"},
     "_assert_async": {"on_a_gpu": "torch"},
     "onnx_impl": {"onnx": "torch"},

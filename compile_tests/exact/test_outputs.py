@@ -1,7 +1,6 @@
 """Does attn_implementation="lfattn" give eager's outputs, on the op wherever it should?"""
 
 import contextlib
-import dataclasses
 import functools
 
 import pytest
@@ -22,9 +21,8 @@ from transformers import (
 
 import lfattn
 from compile_tests.models.sweep import NoSquares
-from compile_tests.support.models import VOCABULARY, ends, pair_mask, tiny, tokens
+from compile_tests.support.models import VOCABULARY, tiny, tokens
 from compile_tests.support.windowed import LONG, WINDOW, both, op_calls
-from lfattn.core.pattern import Pattern
 from lfattn.hf.attention import interface, window_mask
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -314,19 +312,3 @@ def test_a_nan_stays_in_its_own_document():
     out = ours(inputs_embeds=embeddings, position_ids=positions, use_cache=False)[0]
     assert out[0, 39].isnan().all()
     assert out[0, 40:].isfinite().all()
-
-
-def test_the_mask_can_carry_global_tokens_and_a_pattern_for_each_layer():
-    (ours, eager), inputs = both("modernbert"), tokens(LONG)
-    real, is_global = inputs["attention_mask"].bool(), ends(inputs["attention_mask"])
-    made = masking_utils.create_bidirectional_mask(ours.config, torch.zeros(2, LONG, 1), real)
-    mask = dataclasses.replace(
-        made,
-        patterns=(Pattern(2, 2), Pattern(5, 5)),
-        tokens=made.tokens._replace(global_attention_mask=is_global),
-    )
-    dense = [pair_mask(real, reach, is_global) for reach in (2, 5)]
-    kinds = ours.config.layer_types
-    found = ours(inputs["input_ids"], dict.fromkeys(kinds, mask))[0]
-    expected = eager(inputs["input_ids"], dict(zip(kinds, dense, strict=True)))[0]
-    assert_close(found[real], expected[real], **CLOSE)

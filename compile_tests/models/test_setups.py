@@ -69,6 +69,29 @@ def test_torchs_checkpoint_wrappers(model_type, parts, how):
     assert_close(gradients(model, *calls), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "longformer", "t5"])
+def test_the_masks_reach_a_checkpointed_layer_as_an_argument(model_type):
+    """So the layer runs again from its arguments alone, also on another thread."""
+    model, seen = lfattn.patch(tiny(model_type), window=4), []
+    encoder = model.encoder if model_type == "t5" else model
+    layer = next(x for x in encoder.modules() if isinstance(x, nn.ModuleList))[0]
+    hook = layer.register_forward_hook(lambda *call: seen.extend(call[1:]), with_kwargs=True)
+    encoder(**marked())
+    hook.remove()
+    args, kwargs, expected = seen
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(layer, *args, **kwargs).result()[0], expected[0])
+
+
+def test_a_checkpointed_position_table_is_replayed_with_its_positions():
+    model, inputs = lfattn.patch(tiny("bart")).encoder, tokens(150)
+    expected = gradients(model, inputs)
+    model.embed_positions.forward = functools.partial(
+        checkpoint, model.embed_positions.forward, use_reentrant=False
+    )
+    assert_close(gradients(model, inputs), expected)
+
+
 class Head(BertPreTrainedModel):
     def __init__(self, encoder):
         super().__init__(encoder.config)

@@ -7,8 +7,8 @@ import contextlib
 import pkgutil
 from typing import Any
 
+from torch import nn
 from torch.autograd import forward_ad
-from torch.autograd.graph import Node
 
 from lfattn.core.dependencies import relying_on
 
@@ -36,8 +36,6 @@ _SPEED_UPS: dict[str, tuple[str, object]] = {
     "efficient_backward": ("torch:ops.aten._efficient_attention_backward", None),
     # It versions a function in the compile cache, and so leaves `cache_key_tag` to the user.
     "inductor_config": ("torch._inductor.config", None),
-    # Each training step asks for it. Only checkpointing needs the answer, and checks it.
-    "next_node_number": ("torch.autograd:_get_sequence_nr", lambda: 0),
 }
 # By our name: torch's, and the feature for which nothing public does the job.
 _NECESSITIES = {
@@ -52,19 +50,38 @@ _NECESSITIES = {
     "onnx_exporter": ("torch.onnx._internal.exporter._core", "ONNX export"),
 }
 ONNX_EXPORTER = _NECESSITIES["onnx_exporter"][0]
-SAVED_PREFIX = "_raw_saved_"  # of the attributes by which torch's own nodes show what they hold
 # A module's own step of `load_state_dict`. The public hook would put a counter into each pickle.
 LOAD_WEIGHTS = "_load_from_state_dict"
 # The attributes under which torch's wrappers hold a module. They show in weights' names.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+# By kind, a module's table of hooks and the one for all modules. Nothing public lists hooks.
+_HOOKS = {
+    "forward_pre": ("_forward_pre_hooks", "_global_forward_pre_hooks"),
+    "forward": ("_forward_hooks", "_global_forward_hooks"),
+    "backward_pre": ("_backward_pre_hooks", "_global_backward_pre_hooks"),
+    "backward": ("_backward_hooks", "_global_backward_hooks"),
+}
+_UNKNOWN = {0: _maybe}
+
+
+def hooks_on(module: nn.Module, *kinds: str) -> list[object]:
+    """`kinds` are keys of `_HOOKS`. If torch has renamed a table, it counts as having one."""
+    return [x for kind in kinds for x in getattr(module, _HOOKS[kind][0], _UNKNOWN).values()]
+
+
+def hooks_on_all_modules() -> list[object]:
+    tables = [getattr(nn.modules.module, name, _UNKNOWN) for _, name in _HOOKS.values()]
+    return [x for table in tables for x in table.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """In place, or by its class's `forward`."""
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return getattr(module, "_compiled_call_impl", True) is not None or "._dynamo." in home
 
 
 def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
-
-
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
 
 
 def __getattr__(name: str) -> Any:

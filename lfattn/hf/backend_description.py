@@ -122,9 +122,8 @@ def _recording(model: nn.Module) -> Iterator[list[BackendLayer]]:
 
 
 def _layer(name: str, module: nn.Module, qkv: QKV, mask: object, options: Inputs) -> BackendLayer:
-    if not (isinstance(mask, WindowMask) and mask.patterns):
+    if not isinstance(mask, WindowMask) or (pattern := mask.pattern) is None:
         return BackendLayer(name, None, False, "it has no window that lfattn can follow")
-    pattern = mask.pattern_of(module)
     window = None if pattern.left == MAX_LENGTH else (pattern.left, pattern.right)
     if reason := window_layer.objection(qkv, mask, options):
         return BackendLayer(name, window, False, reason)

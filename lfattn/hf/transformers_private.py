@@ -1,4 +1,4 @@
-"""All of transformers' private names that lfattn uses."""
+"""All the private names of transformers, and of its Accelerate, that lfattn uses."""
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -14,6 +14,9 @@ EXPERTS = "_experts_implementation"
 UPLOAD = "_upload_modified_files"
 # The only method that is told of the weights that a checkpoint lacks, whoever loads it.
 WEIGHTS_REPORT = "_adjust_missing_and_unexpected_keys"
+# Where Accelerate keeps a module's hook, and the `forward` that this calls. Without them, a hooked
+# model is refused.
+DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
 
 with relying_on("transformers", "choosing a model's attention"):
     _choice = getattr(PreTrainedConfig, CHOICE)

@@ -17,7 +17,7 @@ from lfattn.hf.surgery.config_view import IMPLEMENTATION
 from lfattn.hf.surgery.subclass import Inputs
 
 
-def make_mask(short: int = window_mask.SHORT, **request: Any) -> WindowMask | Tensor | None:
+def make_mask(short: int = window_mask.SHORT, **request: Any) -> object:
     """A `WindowMask` for the layers of a model with a window, and else stock's mask."""
     if patched_layer.is_patched_config(request.get("config")):
         return patched_layer.mask(**request)
@@ -40,11 +40,11 @@ def attend(
         return _attend(PatchedLayer(module, qkv, mask, options), options)
     if not isinstance(mask, WindowMask):
         return stock.attend(module, qkv, mask, options)
-    if not mask.patterns or window_layer.objection(qkv, mask, options):
+    if mask.pattern is None or window_layer.objection(qkv, mask, options):
         if (for_stock := mask.for_stock()) is None:  # the module may say otherwise than its mask
             options["is_causal"] = mask.request["allow_is_causal_skip"]
         return stock.attend(module, qkv, for_stock, options)
-    out, _ = _attend(WindowLayer(module, qkv, mask), options)
+    out, _ = _attend(WindowLayer(module, qkv, mask, mask.pattern), options)
     return out[:, mask.past :].contiguous(), None
 
 

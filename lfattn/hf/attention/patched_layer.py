@@ -14,7 +14,7 @@ from lfattn.hf.attention import balance, fast_paths, isolation, padding
 from lfattn.hf.state.patched import layers_of
 from lfattn.hf.surgery.subclass import Inputs, is_extended
 from lfattn.hf.tokens import input_checks
-from lfattn.hf.tokens.call import CALLS, EncoderCall, current_call
+from lfattn.hf.tokens.call import EncoderCall, current_call, running_call
 from lfattn.hf.tokens.input_checks import OtherAttentionError
 from lfattn.hf.tokens.masks import Layout
 from lfattn.hf.tracing import can_read, clamped, is_known
@@ -36,8 +36,8 @@ def is_patched(module: nn.Module) -> bool:
 
 def is_patched_config(config: object) -> bool:
     """Or a copy of the running encoder's, which a model may make for each layer's mask."""
-    call = CALLS.peek()
-    is_copy = isinstance(call, EncoderCall) and isinstance(call.config, type(config))
+    call = running_call()
+    is_copy = call is not None and isinstance(call.config, type(config))
     return is_copy or is_extended(config)
 
 
@@ -47,7 +47,7 @@ class PatchedLayer:
     def __init__(
         self, module: nn.Module, qkv: QKV, attention_mask: Tensor | None, options: Inputs
     ) -> None:
-        call, layer = current_call(), layers_of(module).get(options.get("lfattn_run") or 0)
+        call, layer = current_call(options), layers_of(module).get(options.get("lfattn_run") or 0)
         call.note_attention()
         _check_keywords(module, call, options)
         if layer is None:
@@ -180,13 +180,13 @@ def mask(
     dtype: torch.dtype = torch.float32,
     local_size: int | None = None,
     **_: object,
-) -> Tensor | None:
+) -> EncoderCall | Tensor | None:
     """In place of transformers' N x N mask. A text's is so empty that a stock layer would fail.
 
-    Any other is (B, 1, 1, N), which the convolutions and poolers around attention read too.
+    A family with attention of its own passes on no keywords, so there the call takes its place.
+    Any other input's is (B, 1, 1, N), which the convolutions and poolers around attention read too.
     """
-    call = CALLS.peek()
-    if isinstance(call, EncoderCall):
+    if (call := running_call()) is not None:
         family = call.state.family
         if mask_function is causal_mask_function and not family.causal:
             raise OtherAttentionError(f"its mask is causal. {input_checks.TWO_WAY}")
@@ -202,4 +202,6 @@ def mask(
             if local_size is None and not (family.vouches and family.own_window):
                 call.splits = mask_function is not bidirectional_mask_function
             call.known_layout = None
+        elif family.forward is not None:
+            return call
     return torch.empty(batch_size, 1, 0, 0, dtype=torch.int32)

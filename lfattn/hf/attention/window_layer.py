@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from lfattn.core.call import QKV, Call
 from lfattn.core.checks import MAX_LENGTH
+from lfattn.core.pattern import Pattern
 from lfattn.hf.attention import fast_paths, isolation, stock
 from lfattn.hf.attention.window_mask import WindowMask
 from lfattn.hf.surgery.subclass import Inputs
@@ -31,11 +32,11 @@ def objection(qkv: QKV, mask: WindowMask, options: Inputs) -> str | None:
 class WindowLayer:
     """One run of an attention module."""
 
-    def __init__(self, module: nn.Module, qkv: QKV, mask: WindowMask) -> None:
+    def __init__(self, module: nn.Module, qkv: QKV, mask: WindowMask, pattern: Pattern) -> None:
         self.module, self.mask = module, mask
         # The op wants a query for each key, and a static cache's empty slots left out.
         query = nn.functional.pad(qkv.query, (0, 0, mask.past, 0)) if mask.past else qkv.query
-        length, pattern, tokens = query.shape[2], mask.pattern_of(module), mask.tokens
+        length, tokens = query.shape[2], mask.tokens
         aligned = QKV(query, qkv.key[:, :, :length], qkv.value[:, :, :length])
         self.op_call = Call(aligned, pattern, tokens.to(query.device))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask
 
 from lfattn.core.call import Masks
@@ -24,8 +24,7 @@ class WindowMask:
     """A model that computes with it, as with a tensor, gets stock's mask and so stock's way."""
 
     request: Inputs  # the mask function's arguments, from which stock's mask can be made
-    # One for all layers, or one for each. Empty for a short input that needs no mask in SDPA.
-    patterns: tuple[Pattern, ...] = ()
+    pattern: Pattern | None = None  # None for a short input that needs no mask in SDPA
     tokens: Masks = dataclasses.field(default_factory=Masks)  # (B, past + N)
     tensor: Tensor | None = None  # stock's mask, once the model has had it and may have changed it
 
@@ -40,12 +39,13 @@ class WindowMask:
         """How many cached keys come before the first query's own."""
         return cast(int, self.request["q_offset"] - self.request["kv_offset"])
 
-    def pattern_of(self, module: nn.Module) -> Pattern:
-        return self.patterns[0 if len(self.patterns) == 1 else cast(int, module.layer_idx)]
-
     def for_stock(self) -> Tensor | None:
         """None where stock's attention needs no mask."""
-        return stock.mask(self.request) if self.patterns and self.tensor is None else self.tensor
+        return (
+            stock.mask(self.request)
+            if self.pattern is not None and self.tensor is None
+            else self.tensor
+        )
 
     def dense(self) -> Tensor:
         if self.tensor is None:
@@ -151,4 +151,4 @@ def _as_window(request: Inputs) -> WindowMask | None:
             real = None
     # As in stock, padding is still a query: a reader's loss and `generate` use its outputs.
     tokens = Masks(segment_ids=reading.segment_ids, key_mask=real)
-    return WindowMask(request, (reading.pattern,), tokens)
+    return WindowMask(request, reading.pattern, tokens)

@@ -13,6 +13,7 @@ from lfattn.hf.attention.patched_layer import Weights
 from lfattn.hf.attention.projections import head_count, split_heads
 from lfattn.hf.families.own_attention import merged_attention
 from lfattn.hf.surgery.subclass import Inputs, Stock
+from lfattn.hf.tokens.call import EncoderCall, running_call
 
 if TYPE_CHECKING:
     from transformers.models.deberta.modeling_deberta import DisentangledSelfAttention as Attention1
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     )
 
 
-def nothing(module: nn.Module, inputs: Inputs, _: Stock) -> None:
-    """In place of the methods that build its masks and offsets over pairs of tokens."""
+def the_call(module: nn.Module, inputs: Inputs, _: Stock) -> EncoderCall | None:
+    """In place of its masks and offsets over pairs of tokens, which go to each layer."""
+    return running_call()
 
 
 def second_version(module: Attention2, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
@@ -55,7 +57,7 @@ def _disentangled(
     scale = (qkv[0].shape[3] * (1 + terms)) ** -0.5
     mask = inputs.get("attention_mask")
     if span == 0 or terms == 0:
-        return merged_attention(module, *qkv, scaling=scale, mask=mask)
+        return merged_attention(module, inputs, *qkv, scaling=scale, mask=mask)
     embeddings = module.pos_dropout(inputs["rel_embeddings"])[None, : 2 * span]
     sides = []
     for kind, x, name in zip(("c2p", "p2c"), qkv, linears, strict=False):
@@ -72,4 +74,4 @@ def _disentangled(
 
         bucket = make_log_bucket_position(bucket, count, module.max_relative_positions)
     bias = ContentBias(sides[0], sides[1], (bucket.long() + span).clamp(0, 2 * span - 1))
-    return merged_attention(module, *qkv, scaling=scale, position_bias=bias, mask=mask)
+    return merged_attention(module, inputs, *qkv, scaling=scale, position_bias=bias, mask=mask)

@@ -15,18 +15,18 @@ from lfattn.ops.offset_bias import PairBias
 
 
 def run_layers(stack: Any, inputs: Inputs, stock: Stock) -> BaseModelOutput:
-    hidden, call = inputs["hidden_states"], current_call()
+    hidden, call = inputs["hidden_states"], current_call(inputs)
     if (layout := call.known_layout) is not None:
         call.known_layout = layout._replace(masks=_with_patches(layout.masks, hidden.shape[1]))
     bias = _bias(stack, inputs) if stack.has_relative_attention_bias else None
     others = {k: x for k, x in inputs.items() if k not in stock.signature.names}
     for layer in stack.layer:  # older releases of transformers call it `rel_pos`
-        hidden = layer(hidden, None, **others, position_bias=bias, rel_pos=bias)
+        hidden = layer(hidden, call, **others, position_bias=bias, rel_pos=bias)
     return BaseModelOutput(last_hidden_state=hidden)
 
 
 def attention(module: nn.Module, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
-    return self_attention(module, inputs["hidden_states"], bias=inputs.get("rel_pos"))
+    return self_attention(module, inputs, inputs["hidden_states"], bias=inputs.get("rel_pos"))
 
 
 def _with_patches(masks: Masks, length: int) -> Masks:

@@ -12,6 +12,7 @@ from transformers.utils.generic import ModelOutput
 from lfattn.hf.families import own_attention
 from lfattn.hf.state.patched import STATE
 from lfattn.hf.surgery.subclass import Inputs, Stock
+from lfattn.hf.tokens.call import current_call
 from lfattn.hf.tracing import can_read
 from lfattn.ops.weights import Banded
 
@@ -64,7 +65,7 @@ def run_longformer(model: LongformerModel, inputs: Inputs, _: Stock) -> object:
     names = ("input_ids", "token_type_ids", "position_ids", "inputs_embeds")
     run = _Run(model, inputs, model.embeddings(**{name: inputs.get(name) for name in names}))
     for layer in model.encoder.layer:
-        run.add(*layer(run.hidden))
+        run.add(*layer(run.hidden, run.call))
     pooled = None if model.pooler is None else model.pooler(run.hidden)
     return run.output(LongformerBaseModelOutputWithPooling, pooler_output=pooled)
 
@@ -80,7 +81,7 @@ def run_led(model: LEDEncoder, inputs: Inputs, _: Stock) -> object:
         if model.training and model.layerdrop > 0 and torch.rand([]) < model.layerdrop:
             run.add(run.hidden)
         else:
-            run.add(*layer(run.hidden, None))
+            run.add(*layer(run.hidden, run.call))
     return run.output(LEDEncoderBaseModelOutput)
 
 
@@ -95,6 +96,7 @@ class _Run:
 
     def __init__(self, model: PreTrainedModel, inputs: Inputs, hidden: Tensor) -> None:
         self.config, self.inputs, self.hidden = model.config, inputs, hidden
+        self.call = current_call(inputs)  # goes to each layer as its mask
         self.states = [hidden] if self._option("output_hidden_states") else None
         self.weights: list[Banded] = []
 

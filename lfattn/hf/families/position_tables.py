@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.hf.surgery.subclass import Inputs, Stock
-from lfattn.hf.tokens.call import CALLS, EncoderCall, current_call
+from lfattn.hf.tokens.call import current_call, running_call
 from lfattn.hf.tokens.table_rows import lookup
 from lfattn.hf.tracing import is_known
 
@@ -47,7 +47,7 @@ def prophetnet(table: nn.Embedding, inputs: Inputs, stock: Stock) -> object:
 def clip(embeddings: Any, inputs: Inputs, stock: Stock) -> object:
     """The stock method refuses more tokens than the table has rows, whatever their positions."""
     positions, vectors = inputs.get("position_ids"), inputs.get("inputs_embeds")
-    if positions is None or not isinstance(CALLS.peek(), EncoderCall):
+    if positions is None or running_call() is None:
         return stock.run(inputs)
     vectors = embeddings.token_embedding(inputs["input_ids"]) if vectors is None else vectors
     table = embeddings.position_embedding
@@ -57,5 +57,5 @@ def clip(embeddings: Any, inputs: Inputs, stock: Stock) -> object:
 
 
 def _positions() -> Tensor | None:
-    call = CALLS.peek()
-    return call.positions if isinstance(call, EncoderCall) else None
+    call = running_call()
+    return None if call is None else call.positions

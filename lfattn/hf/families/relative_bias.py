@@ -36,7 +36,7 @@ def older_t5(module: T5Attention, inputs: Inputs, _: Stock) -> tuple[Tensor | We
     bias = inputs.get("position_bias")
     if bias is None and module.has_relative_attention_bias:
         bias = module.compute_bias(1, 1)  # which is `t5` above, and so the whole table
-    out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
+    out, weights = self_attention(module, inputs, inputs["hidden_states"], 1.0, bias)
     shares_bias = type(module).__name__ in ("T5Attention", "MT5Attention")
     return (out, bias, weights) if shares_bias else (out, weights)
 
@@ -67,5 +67,5 @@ def longt5(
         reach = module.relative_attention_max_distance
         # A block's first query has one block of keys before it, and two from itself on.
         bias = module.compute_bias(reach)[0, 0, :, 0, : 2 * reach + 1]
-    out, weights = self_attention(module, inputs["hidden_states"], 1.0, bias)
+    out, weights = self_attention(module, inputs, inputs["hidden_states"], 1.0, bias)
     return out, bias, weights

@@ -13,7 +13,7 @@ from lfattn.hf.families import deberta
 from lfattn.hf.families.own_attention import merged_attention
 from lfattn.hf.forward import waveforms
 from lfattn.hf.surgery.subclass import Inputs, Stock
-from lfattn.hf.tokens.call import CALLS, EncoderCall
+from lfattn.hf.tokens.call import running_call
 from lfattn.ops.offset_bias import BiasByHead, OffsetBias, by_query
 
 
@@ -35,7 +35,7 @@ def wavlm(module: Any, inputs: Inputs, stock: Stock) -> tuple[Tensor, Weights, T
 
     bias = BiasByHead(lambda heads: by_query(gate[:, heads] * table[heads, None], buckets))
     qkv, mask = projections.project(module, hidden), key_mask(module, inputs, stock)
-    out, weights = merged_attention(module, *qkv, position_bias=bias, mask=mask)
+    out, weights = merged_attention(module, inputs, *qkv, position_bias=bias, mask=mask)
     if isinstance(weights, Tensor):
         weights = weights.mean(1, keepdim=True).expand_as(weights)  # as stock gives them
     return module.out_proj(out), weights, table
@@ -61,7 +61,9 @@ def conformer(module: Any, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
         terms = query @ (rows.to(query.dtype).T * query.shape[3] ** -0.5)
         bias = by_query(terms, offset.clamp(-left, right) + left)
     mask = inputs.get("attention_mask")
-    out, weights = merged_attention(module, query, key, value, position_bias=bias, mask=mask)
+    out, weights = merged_attention(
+        module, inputs, query, key, value, position_bias=bias, mask=mask
+    )
     return module.linear_out(out), weights
 
 
@@ -71,7 +73,9 @@ def parakeet(module: Any, inputs: Inputs, _: Stock) -> tuple[Tensor, Weights]:
     bias = _by_offset(query + module.bias_v[:, None], module.relative_k_proj, positions)
     query = query + module.bias_u[:, None].to(query.dtype)
     mask = inputs.get("attention_mask")
-    out, weights = merged_attention(module, query, key, value, position_bias=bias, mask=mask)
+    out, weights = merged_attention(
+        module, inputs, query, key, value, position_bias=bias, mask=mask
+    )
     return module.o_proj(out), weights
 
 
@@ -91,7 +95,7 @@ def run_parakeet(encoder: Any, inputs: Inputs, stock: Stock) -> object:
 
 
 def parakeet_subsampling(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
-    if isinstance(call := CALLS.peek(), EncoderCall) and not call.is_foreign:
+    if (call := running_call()) is not None and not call.is_foreign:
         inputs["attention_mask"] = call.inputs.get("attention_mask")
     return waveforms.subsampled(module, inputs, stock.run)
 

@@ -121,7 +121,7 @@ _LEARNED = Table("embed_positions", position_tables.learned)
 _GENERATED = Table("embed_positions", position_tables.generated)
 _T5 = Family(methods={"compute_bias": relative_bias.t5})
 _DEBERTA = _own("DisentangledSelfAttention")._replace(
-    methods={"get_attention_mask": deberta.nothing, "get_rel_pos": deberta.nothing},
+    methods={"get_attention_mask": deberta.the_call, "get_rel_pos": deberta.the_call},
     pinned=("max_relative_positions",),
     averages_padding=True,
 )
@@ -273,7 +273,7 @@ FAMILIES |= {
     "sew-d": _SPEECH._replace(
         attention=("DisentangledSelfAttention",),
         forward=speech.sew_d,
-        methods={"get_attention_mask": speech.key_mask, "get_rel_pos": deberta.nothing},
+        methods={"get_attention_mask": speech.key_mask, "get_rel_pos": deberta.the_call},
         reads_padding=False,
     ),
     "wavlm": _SPEECH._replace(attention=("WavLMAttention",), forward=speech.wavlm),

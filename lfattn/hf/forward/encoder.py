@@ -3,19 +3,21 @@
 import torch
 from torch import Tensor, nn
 
+from lfattn.core import torch_private
 from lfattn.core.dependencies import changed
 from lfattn.hf.attention import balance
 from lfattn.hf.forward import heads
 from lfattn.hf.state.patched import STATE, State, layers_of
-from lfattn.hf.surgery import subclass
+from lfattn.hf.surgery import offload
 from lfattn.hf.surgery.subclass import Inputs, Stock
 from lfattn.hf.tokens import batches, copies, input_checks, packing, placing, unpadding
-from lfattn.hf.tokens.call import CALLS, EncoderCall
+from lfattn.hf.tokens.call import CALLS, KEYWORD, EncoderCall, was_traced
 from lfattn.hf.transformers_private import stock_implementation
 
 
 def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     heads.hand_to_encoder(inputs)
+    placing.check_length(encoder, inputs, stock.signature.names)
     groups = batches.groups(encoder, inputs, stock)
     parts = (batches.taken(inputs, x) for x in groups) if groups else [inputs]
     results = [run(encoder, *prepare(encoder, x, stock), stock) for x in parts]
@@ -27,7 +29,7 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
     input_checks.refuse_old_exporter()
     input_checks.warn_of_adapters(encoder)
     state: State = getattr(encoder, STATE)
-    family, (names, _, is_foreign) = state.family, stock.signature
+    family, (names, takes_any, is_foreign) = state.family, stock.signature
     input_checks.refuse_options(inputs, family.causal)
     passed = {k: x for k, x in inputs.items() if k not in heads.OURS or (is_foreign and k in names)}
     mask = inputs.get("attention_mask")
@@ -59,6 +61,8 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
             call.unpadded = unpadding.plan(layout.masks)
         if state.settings.balance:
             call.log_ratios = balance.log_ratios((call.unpadded or layout).masks, state.settings)
+    if takes_any and not is_foreign:
+        passed[KEYWORD] = call
     return call, passed
 
 
@@ -69,10 +73,22 @@ def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> 
         if call.is_foreign or (family.text and input_checks.tokens_of(passed) is None)
         else family.run
     )
-    result = CALLS.run(call, lambda: own(encoder, passed, stock) if own else stock.run(passed))
-    if not call.reached_attention() and not call.is_foreign and _always_attends(encoder):
+    result = CALLS.run(
+        call, lambda: own(encoder, passed, stock) if own else stock.run(passed), passed
+    )
+    if not (_reached_attention(encoder, call) or call.is_foreign) and _always_attends(encoder):
         raise changed("transformers", "This patched model ran without calling lfattn's attention")
     return result if call.copies is None else copies.shortened(result, call.copies)
+
+
+def _reached_attention(encoder: nn.Module, call: EncoderCall) -> bool:
+    """Compiled code leaves no mark on a call, so for that it is enough that it ever did."""
+    if call.unseen_readers < call.state.depth:
+        return True
+    is_compiled = torch.compiler.is_compiling() or torch_private.is_dynamo_watching()
+    if not is_compiled and not any(map(torch_private.is_compiled, encoder.modules())):
+        return False
+    return bool(was_traced(call.state.row))
 
 
 def _always_attends(encoder: nn.Module) -> bool:
@@ -80,5 +96,5 @@ def _always_attends(encoder: nn.Module) -> bool:
     modules = list(encoder.modules())
     drops = [x for module in modules for name, x in vars(module).items() if "layerdrop" in name]
     drops.append(getattr(getattr(encoder, "config", None), "layerdrop", 0))
-    is_replaced = any("forward" in vars(x) and not subclass.device_hooks(x) for x in modules)
+    is_replaced = any("forward" in vars(x) and not offload.device_hooks(x) for x in modules)
     return any(map(layers_of, modules)) and not (is_replaced or (encoder.training and any(drops)))

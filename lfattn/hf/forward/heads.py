@@ -47,7 +47,7 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     if not ours or inputs.get("encoder_outputs") is not None:
         return run_head()
     call = _HeadCall(ours)
-    result = _HEAD_CALLS.run(call, run_head)
+    result = _HEAD_CALLS.run(call, run_head, inputs)
     if call.runs != 1 and (call.deliveries or not sees_them):
         raise ValueError(
             f"{next(iter(ours))} fits one run of the encoder, and this head made "
@@ -59,6 +59,7 @@ def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
 def hand_to_encoder(inputs: Inputs) -> None:
     head = _HEAD_CALLS.read()
     if isinstance(head, _HeadCall):
+        head.count_reader()
         missing = {name: x for name, x in head.keywords.items() if inputs.get(name) is None}
         inputs.update(missing)
         head.runs, head.deliveries = head.runs + 1, head.deliveries + len(missing)

@@ -22,7 +22,7 @@ from lfattn.hf.forward import heads
 from lfattn.hf.forward.encoder import prepare, run
 from lfattn.hf.state.patched import SHARDING
 from lfattn.hf.surgery.subclass import Inputs, Stock, forwards_of, names_used
-from lfattn.hf.tokens import input_checks, positions
+from lfattn.hf.tokens import input_checks, placing, positions
 from lfattn.hf.tracing import can_read
 from lfattn.ops.functional import compute
 from lfattn.ops.sharding import agreement, report_failure
@@ -73,6 +73,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     mesh, gathers = getattr(encoder, SHARDING)
     with _agreed(encoder, inputs):
         heads.hand_to_encoder(inputs)
+        placing.check_length(encoder, inputs, stock.signature.names)
         call, passed = prepare(encoder, inputs, stock)
         tokens = _checked_tokens(encoder, inputs)
     own = _Slice.of(mesh, tokens.shape[1])

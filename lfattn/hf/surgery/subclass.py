@@ -8,7 +8,6 @@ import copyreg
 import functools
 import inspect
 import pkgutil
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import nn
 
 from lfattn.hf import pickling
+from lfattn.hf.transformers_private import HOOKED_FORWARD
 
 Inputs = dict[str, Any]  # a method's arguments, by name
 _Class = TypeVar("_Class", bound=type)
@@ -105,7 +105,7 @@ def can_extend(module: nn.Module) -> bool:
     """Not if another library has since changed the class, or hidden `forward` for good."""
     if hasattr(type(module), "_lfattn_stock") and not is_extended(module):
         return False
-    return "forward" not in vars(module) or _is_rebound(module) or bool(_held_forward(module))
+    return "forward" not in vars(module) or _is_rebound(module) or HOOKED_FORWARD in vars(module)
 
 
 def forwards_of(module: nn.Module) -> list[type[nn.Module]]:
@@ -153,25 +153,6 @@ def _metaclass(base: type) -> type:
     return metaclass
 
 
-def device_hooks(module: nn.Module) -> dict[str, Any]:
-    """Accelerate's, by attribute. Those are private, so they are known by what they hold."""
-    kind = getattr(sys.modules.get("accelerate.hooks"), "ModelHook", ())
-    return {name: x for name, x in vars(module).items() if isinstance(x, kind)}
-
-
-def unhook(module: nn.Module) -> None:
-    """Accelerate's own function would also change the hook, which a copy shares."""
-    if hooks := device_hooks(module):
-        for name in (*_held_forward(module), *hooks, "forward"):
-            delattr(module, name)
-
-
-def _held_forward(module: nn.Module) -> list[str]:
-    """Where a device hook keeps the method that it calls."""
-    held = vars(module).items() if device_hooks(module) else ()
-    return [name for name, x in held if inspect.ismethod(x) and x.__name__ == "forward"]
-
-
 def _is_rebound(module: nn.Module) -> bool:
     """Removing one of Accelerate's hooks leaves the class's own method on the instance."""
     return getattr(vars(module).get("forward"), "__func__", None) is type(module).forward
@@ -182,8 +163,8 @@ def _move(module: nn.Module, cls: type[nn.Module]) -> None:
         del module.forward
     module.__class__ = cls
     EXTENDED.add(module)
-    for name in _held_forward(module):
-        vars(module)[name] = cls.forward.__get__(module)
+    if HOOKED_FORWARD in vars(module):
+        vars(module)[HOOKED_FORWARD] = cls.forward.__get__(module)
 
 
 @once_each

@@ -7,15 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from lfattn.hf.surgery.subclass import device_hooks
+from lfattn.hf.surgery.offload import device_hooks
 
 
 @contextlib.contextmanager
 def all_or_nothing(models: Iterable[nn.Module], *others: object) -> Iterator[None]:
     """Copies no tensor, since a patch replaces tensors and writes into none."""
     modules = [module for model in models for module in model.modules()]
-    hooks = [hook for module in modules for hook in device_hooks(module).values()]
-    hooks += [inner for hook in hooks for inner in getattr(hook, "hooks", ())]
+    hooks = [hook for module in modules for hook in device_hooks(module)]
     adapters = [x for module in modules for x in vars(module).get("peft_config", {}).values()]
     tables: list[dict[Any, Any]] = [vars(x) for x in (*modules, *hooks, *adapters, *others)]
     for value in [x for module in modules for x in vars(module).values()]:

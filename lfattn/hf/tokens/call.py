@@ -1,4 +1,4 @@
-"""One call of a patched encoder, as its attention layers find it."""
+"""One call of a patched encoder. It holds the masks, and reaches each layer as an argument."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from lfattn.hf.tokens import masks
 from lfattn.hf.tokens.input_checks import by_key
 from lfattn.hf.tokens.scope import Scope, Slot
 from lfattn.ops.weights import Copies
+
+KEYWORD = "lfattn_call"
 
 
 class Unpadded(NamedTuple):
@@ -35,7 +37,7 @@ class EncoderCall(Scope):
         self.copies: Copies | None = None  # of an input whose tokens are repeated or moved
         self.unpadded: Unpadded | None = None
         self.log_ratios: Tensor | None = None  # for `balance=True`
-        self.wants_weights = self.was_reached = False
+        self.wants_weights = False
         self.may_wait = False  # once, for a GPU, as the stock model would
         # For a rank that holds a slice of the sequence, in place of the op.
         self.across_ranks: Callable[[Call], tuple[Tensor, Tensor]] | None = None
@@ -55,22 +57,17 @@ class EncoderCall(Scope):
         return masks.read(inputs, query[:, 0], self.state, False, False)
 
     def note_attention(self) -> None:
+        self.count_reader()
         if torch.compiler.is_compiling():
-            _was_traced(self.state.row, True)
-        else:
-            self.was_reached = True
-
-    def reached_attention(self) -> bool:
-        """Compiled code leaves no mark on a call, so there it is enough that it ever did."""
-        return self.was_reached or _was_traced(self.state.row, False)
+            was_traced(self.state.row, True)
 
 
 _traced: set[str | None] = set()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _was_traced(row: str | None, now: bool) -> bool:
-    """Runs while Dynamo traces, and leaves nothing in the graph."""
+def was_traced(row: str | None, now: bool = False) -> bool:
+    """Whether Dynamo has ever met our attention in this family. It leaves nothing in the graph."""
     if now:
         _traced.add(row)
     return row in _traced
@@ -79,9 +76,24 @@ def _was_traced(row: str | None, now: bool) -> bool:
 CALLS = Slot()
 
 
-def current_call() -> EncoderCall:
+def given_call(arguments: Inputs) -> EncoderCall | None:
+    """As `KEYWORD`, or in a family that passes on no keywords, in place of the mask."""
+    for x in arguments.values():
+        if isinstance(x, EncoderCall):
+            return x
+    return None
+
+
+def running_call() -> EncoderCall | None:
+    """For code that no argument of ours reaches."""
     call = CALLS.read()
-    if not isinstance(call, EncoderCall):
+    return call if isinstance(call, EncoderCall) else None
+
+
+def current_call(arguments: Inputs | None = None) -> EncoderCall:
+    call = given_call(arguments or {})
+    call = running_call() if call is None else call
+    if call is None:
         raise ValueError(
             "lfattn's attention was reached from outside a patched model. Call the whole model, "
             "or its base model, rather than its stack of layers."

@@ -1,14 +1,16 @@
 """Gives the stock `forward` positions that its table has, and its tokens in the order to read."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from lfattn.core.checks import MAX_LENGTH
-from lfattn.hf.state.patched import SHARDING, State
+from lfattn.hf.state.patched import SHARDING, STATE, State
 from lfattn.hf.surgery import subclass
 from lfattn.hf.surgery.subclass import Inputs, Stock
 from lfattn.hf.tokens import copies, hooks, input_checks, masks, overlap, positions, table_rows
-from lfattn.hf.tokens.call import CALLS, EncoderCall
+from lfattn.hf.tokens.call import EncoderCall, running_call
 from lfattn.hf.tracing import is_known
 
 
@@ -40,9 +42,8 @@ def apply(
     lacks_types = "token_type_ids" in names and passed.get("token_type_ids") is None
     if (may_outrun or restarts) and state.slices_types and lacks_types:
         passed["token_type_ids"] = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
-    # Positions of our own making lie within the input's length, unless it is packed.
-    by_value = can_place and (given is not None or masks.is_packed_by_name(inputs))
-    placed = _within_table(encoder, state, tokens, placed, by_value)
+    if placed is not None and state.spare_positions is not None:
+        placed = _within_table(encoder, state, placed, _goes_by_value(inputs, names, state))
 
     if placed is not None and restarts is not None:
         hooks.refuse_attribution(encoder)
@@ -88,22 +89,40 @@ def _shifts_left(
 def around_buffers(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """For `__getattr__`. Code that we can't give positions slices these buffers to its length."""
     found, name = stock.run(inputs), inputs["name"]
-    if name not in ("position_ids", "token_type_ids") or not isinstance(
-        call := CALLS.peek(), EncoderCall
-    ):
+    if name not in ("position_ids", "token_type_ids") or (call := running_call()) is None:
         return found
     # A foreign `forward` may add tokens of its own, such as a prompt.
     index = torch.arange(found.shape[-1] + call.length, device=found.device)
     return (index * (name == "position_ids")).view(*found.shape[:-1], -1)
 
 
-def _within_table(
-    encoder: nn.Module, state: State, tokens: Tensor, placed: Tensor | None, by_value: bool
-) -> Tensor | None:
-    """Sees that all positions exist. The table may have been resized or replaced since."""
-    if state.spare_positions is None:
-        return placed
-    settings, first = state.settings, state.first_position
+def check_length(encoder: nn.Module, inputs: Inputs, names: tuple[str, ...]) -> None:
+    """Before anything of that length is built."""
+    state, tokens = getattr(encoder, STATE), input_checks.tokens_of(inputs)
+    if state.spare_positions is None or tokens is None or _goes_by_value(inputs, names, state):
+        return
+    input_checks.check_batched(tokens)
+    if (limit := _table_of(encoder, state).limit) < MAX_LENGTH:
+        input_checks.check_length(tokens, limit)
+
+
+def _goes_by_value(inputs: Inputs, names: tuple[str, ...], state: State) -> bool:
+    """Whether the input may be longer than the table, with positions that all lie within it."""
+    if "position_ids" in names and inputs.get("position_ids") is not None:
+        return True
+    can_place = "position_ids" in names or state.family.table is not None
+    return can_place and masks.is_packed_by_name(inputs)
+
+
+class _Table(NamedTuple):
+    rows: int  # for positions
+    limit: int  # the longest input
+    needs_repeats: bool  # it can't look up a position past its rows
+
+
+def _table_of(encoder: nn.Module, state: State) -> _Table:
+    """It may have been resized or replaced since the patch."""
+    settings = state.settings
     rows, table = getattr(encoder.config, state.family.length) - state.spare_positions, None
     if state.table is not None:
         table = encoder
@@ -116,11 +135,14 @@ def _within_table(
     # An adapter that was put around a sinusoid since has no rows for where that goes on.
     is_lost = settings.is_sinusoid and not looks_beyond and not hasattr(table, "get_embedding")
     limit = rows if settings.table_length is None or is_lost else settings.max_length or rows
-    if placed is not None and by_value:
+    return _Table(rows, limit, table is not None and limit != rows and not looks_beyond)
+
+
+def _within_table(encoder: nn.Module, state: State, placed: Tensor, by_value: bool) -> Tensor:
+    (rows, limit, needs_repeats), first = _table_of(encoder, state), state.first_position
+    if by_value:
         placed = input_checks.checked_positions(placed, limit + first)
-    elif limit < MAX_LENGTH:
-        input_checks.check_length(tokens, limit)
-    if placed is None or table is None or limit == rows or looks_beyond:
+    if not needs_repeats:
         return placed
     # Here, and not in the table, so that an adapter or a quantiser may stand around that.
-    return table_rows.repeated(placed, rows + first, first, settings.stock_length or rows)
+    return table_rows.repeated(placed, rows + first, first, state.settings.stock_length or rows)

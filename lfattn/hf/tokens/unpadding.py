@@ -10,7 +10,7 @@ from lfattn.core import torch_private
 from lfattn.core.call import Masks
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.surgery.subclass import Inputs, Stock
-from lfattn.hf.tokens.call import CALLS, EncoderCall, Unpadded
+from lfattn.hf.tokens.call import Unpadded, current_call
 from lfattn.hf.tokens.documents import Documents
 from lfattn.hf.tracing import can_read
 
@@ -41,8 +41,8 @@ def plan(masks: Masks) -> Unpadded | None:
 
 
 def around_layer(layer: nn.Module, inputs: Inputs, stock: Stock) -> object:
-    call = CALLS.peek()
-    if not isinstance(call, EncoderCall) or (unpadded := call.unpadded) is None:
+    call = current_call(inputs)
+    if (unpadded := call.unpadded) is None:
         return stock.run(inputs)
     by_token = {stock.signature.names[0]: 1, **_BY_TOKEN, **call.state.family.by_token}
     packed = dict(inputs)
