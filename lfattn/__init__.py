@@ -12,7 +12,7 @@ from lfattn.backends.selection import use_backend
 from lfattn.core import torch_private
 from lfattn.core.call import ContentBias
 from lfattn.core.dependencies import relying_on
-from lfattn.core.errors import BackendError, UnsupportedModelError
+from lfattn.core.errors import BackendError, DependencyError, UnsupportedModelError
 from lfattn.core.on_import import on_import
 from lfattn.ops import flops
 from lfattn.ops.diagonal import diagonal_mm
@@ -22,7 +22,10 @@ from lfattn.tools.plot import plot_pattern
 
 if TYPE_CHECKING:
     from lfattn.hf import (
+        BackendLayer,
         Collator,
+        Description,
+        LayerDescription,
         describe,
         from_pretrained,
         patch,
@@ -31,10 +34,16 @@ if TYPE_CHECKING:
         unpatch,
     )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BackendError",
+    "BackendLayer",
     "Collator",
     "ContentBias",
+    "DependencyError",
+    "Description",
+    "LayerDescription",
     "UnsupportedModelError",
     "describe",
     "diagonal_mm",

@@ -107,10 +107,10 @@ def with_stub(expected, route):
 
 
 def with_neither(expected, route):
-    with pytest.raises((ValueError, KeyError)) as caught:
+    with pytest.raises((ValueError, KeyError, AttributeError)) as caught:
         route()
-    lines = str(caught.value).splitlines()  # a pipeline quotes the errors that it met
-    assert any("run `import lfattn`" in line.partition(". ")[0] for line in lines)
+    assert "run `import lfattn`" in str(caught.value)[:120]
+    assert transformers.AutoTokenizer.from_pretrained("classifier").model_max_length == 66
 
 
 def remote_code():

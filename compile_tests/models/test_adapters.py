@@ -1,4 +1,4 @@
-"""Does each adapter run on the patch that it was trained on, or else say so?"""
+"""Does each adapter run on the patch that it was trained on?"""
 
 import warnings
 
@@ -12,7 +12,6 @@ from torch.testing import assert_close
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
 
-OTHER = "'{}' was trained on another patch"
 PATCHES = {"plain": None, "long": {"window": 8}, "narrow": {"window": 2}}
 
 
@@ -53,59 +52,78 @@ REPLACEMENTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:This adapter was trained under other")
 @pytest.mark.parametrize("load, replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
 def test_weights_that_replace_others_bring_their_patch(trained, load, replace):
     model = load(trained["plain"][0])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*another patch")
-        for name in ("plain", "long", "narrow"):
-            replace(model, trained[name][0])
-            trained[name][1](model)
-    with pytest.warns(UserWarning, match=OTHER.format("default")):
-        replace(model, trained["plain"][0])
+    for name in ("plain", "long", "narrow", "plain"):
+        replace(model, trained[name][0])
+        trained[name][1](model)
 
 
-@pytest.mark.filterwarnings("ignore:This adapter was trained under other")
+@pytest.mark.filterwarnings("error:.*was trained")
 @pytest.mark.parametrize("load", [by_peft, by_transformers])
 @pytest.mark.parametrize("first", ["plain", "narrow"])
-def test_switching_between_two_and_saving_both(trained, load, first, tmp_path):
+def test_the_patch_follows_the_active_adapter(trained, load, first, tmp_path):
     model = load(trained[first][0])
-    with pytest.warns(UserWarning, match=OTHER.format("default")):
-        model.load_adapter(trained["long"][0], "second")
-    for name, origin in (("second", "long"), ("default", first)):
+    model.load_adapter(trained["long"][0], "second")
+    (active,) = model.active_adapters if load is by_peft else model.active_adapters()
+    trained[first if active == "default" else "long"][1](model)
+    for name, origin in (("second", "long"), ("default", first)) * 2:
         model.set_adapter(name)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            model(**tokens())
-        assert any("another patch" in str(x.message) for x in said) == (name == "default")
+        trained[origin][1](model)
         model.save_pretrained(tmp_path / name)
         within = "second" if (name, load) == ("second", by_peft) else ""
         trained[origin][1](by_peft(tmp_path / name / within))
+
+
+def test_adapters_that_one_model_cannot_serve_together(trained, tmp_path):
+    model = by_transformers(trained["narrow"][0])
+    model.load_adapter(trained["long"][0], "second")
+    model.set_adapter("default")
+    with pytest.raises(ValueError, match="Activate only one of them"):
+        model.set_adapter(["default", "second"])
+    trained["narrow"][1](model)
+
+    base = lfattn.patch(tiny("bert"), global_projections=True)
+    peft.get_peft_model(base, lora()).save_pretrained(tmp_path)
+    model = by_peft(trained["narrow"][0])
+    with pytest.raises(ValueError, match="Load each on a model of its own"):
+        model.load_adapter(tmp_path, "second")
+    assert list(model.peft_config) == ["default"]
+    trained["narrow"][1](model)
+
+
+def test_an_adapter_that_was_activated_past_its_model(trained):
+    model = by_peft(trained["narrow"][0])
+    model.load_adapter(trained["long"][0], "second")
+    model.base_model.set_adapter("second")
+    with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        model(**tokens())
 
 
 def test_patching_again_takes_along_the_active_adapter_only(trained, tmp_path):
     model = by_peft(trained["long"][0])
     model.add_adapter("new", lora())
     model.set_adapter("new")
-    with pytest.warns(UserWarning, match=OTHER.format("default")):
-        lfattn.patch(model, window=2)
-    model.save_pretrained(tmp_path)
+    lfattn.patch(model, window=2).save_pretrained(tmp_path)
     trained["long"][1](by_peft(tmp_path))
     assert lfattn.describe(by_peft(tmp_path / "new")).options["window"] == 2
+    model.set_adapter("default")
+    trained["long"][1](model)
 
 
-def test_a_plain_adapter_that_is_trained_on_takes_the_models_patch(trained, tmp_path):
-    for is_trainable in (False, True):
-        base = lfattn.patch(tiny("bert"), window=6)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            model = peft.PeftModel.from_pretrained(
-                base, trained["plain"][0], is_trainable=is_trainable
-            )
-        assert any("another patch" in str(x.message) for x in said) != is_trainable
-        model.save_pretrained(tmp_path)
-        assert lfattn.describe(by_peft(tmp_path)).patched == is_trainable
+def test_a_plain_adapter_takes_the_patch_that_the_user_gave_the_model(trained, tmp_path):
+    model = peft.PeftModel.from_pretrained(
+        lfattn.patch(tiny("bert"), window=6), trained["plain"][0]
+    )
+    model.load_adapter(trained["long"][0], "second")
+    model.set_adapter("second")
+    model.load_adapter(trained["plain"][0], "third")
+    model.save_pretrained(tmp_path)
+    for name, within in (("default", ""), ("third", "third")):
+        model.set_adapter(name)
+        for each in (model, by_peft(tmp_path / within)):
+            assert lfattn.describe(each).options["window"] == 6
 
 
 def test_weights_that_do_not_fit_leave_no_patch(trained, tmp_path):
@@ -152,15 +170,13 @@ def test_adapters_on_a_module_of_ones_own(tmp_path):
     expected = model.eval()(**inputs)[0]
     model.add_adapter("new", config())
     model.set_adapter("new")
-    with pytest.warns(UserWarning, match=OTHER.format("default")):
-        lfattn.patch(model, window=2)
+    lfattn.patch(model, window=2)
     model.save_pretrained(tmp_path)
     again = peft.PeftModel.from_pretrained(Tagger(), tmp_path)
     again.load_adapter(tmp_path, "default", is_trainable=True)  # as Trainer does to resume
     assert_close(again.eval()(**inputs)[0], expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*another patch")
 @pytest.mark.parametrize("load", [by_peft, by_transformers])
 def test_unpatching_takes_along_the_active_adapter_only(trained, load, tmp_path):
     model = load(trained["long"][0])

@@ -56,7 +56,7 @@ def edit(folder, change):
         ({"layers": {"9": {}}}, "damaged: layers names layer 9"),
         ({"global_tokens": None}, "damaged: global_tokens is None"),
         ({"global_projections": False}, r"damaged: global_projections is False.*have .*_global"),
-        ({"max_length": 80}, "damaged: it asks for 80 positions, but the model has 40"),
+        ({"max_length": 80}, "asks for max_length=80, but the model has 40"),
         ({"stock_length": None}, "damaged: stock_length is None"),
     ],
 )

@@ -1,6 +1,7 @@
 """Does a patched encoder compute what the stock one would under the same pattern?"""
 
 import copy
+import importlib.metadata
 import pickle
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.testing import assert_close
 from transformers import (
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForMultipleChoice,
     AutoModelForSequenceClassification,
@@ -15,6 +17,7 @@ from transformers import (
 )
 
 import lfattn
+from benchmarks.memory import peak_of
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
 from lfattn.hf.families.table import FAMILIES
@@ -306,6 +309,33 @@ def test_input_longer_than_the_position_table(compiled):
         Exception, match=r"101 tokens, but the position table holds 100.*max_length"
     ):
         model(**tokens(101))
+
+
+@torch.no_grad()
+def test_a_length_is_refused_before_anything_is_built():
+    model, ones = (
+        lfattn.patch(tiny("bert"), max_length=100),
+        torch.ones(1, 1).long().expand(2, 10**6),
+    )
+
+    def refused():
+        with pytest.raises(ValueError, match="1000000 tokens"):
+            model(ones, ones)
+
+    assert peak_of(refused, "cpu") < 10**5
+
+
+def test_generate_on_a_two_way_decoder_names_the_fix():
+    model, ids = lfattn.patch(tiny("llama", AutoModelForCausalLM)), tokens(9, 1)["input_ids"]
+    with pytest.raises(ValueError, match="give generate use_cache=False"):
+        model.generate(ids, max_new_tokens=2)
+    assert model.generate(ids, min_new_tokens=2, max_new_tokens=2, use_cache=False).shape == (1, 11)
+
+
+def test_the_types_that_users_read_are_public():
+    found = lfattn.describe(lfattn.patch(tiny("bert")))
+    assert (type(found), type(found.layers[0])) == (lfattn.Description, lfattn.LayerDescription)
+    assert lfattn.__version__ == importlib.metadata.version("lfattn")
 
 
 def test_a_window_wider_than_the_trained_table_warns():

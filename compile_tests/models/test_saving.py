@@ -278,6 +278,15 @@ def test_a_length_given_on_loading_holds_and_unpatching_leaves_no_trace(tmp_path
     assert "lfattn" not in (tmp_path / "stock" / "config.json").read_text()
 
 
+@pytest.mark.parametrize("length", ["any", 80, 200])
+def test_an_edited_length_that_the_table_does_not_have_is_refused(length, tmp_path):
+    lfattn.patch(tiny("bert"), max_length=100).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"lfattn": config["lfattn"] | {"max_length": length}}))
+    with pytest.raises(ValueError, match=r"has 100 positions.*pass the new max_length"):
+        AutoModel.from_pretrained(tmp_path)
+
+
 def test_a_subclasses_own_table_is_left_alone():
     model = tiny("bert")
     model.sentences = nn.ModuleDict({"position_embeddings": nn.Embedding(10, 32)})

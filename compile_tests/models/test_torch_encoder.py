@@ -1,6 +1,7 @@
 """torch's own `nn.TransformerEncoder`, whose fast paths skip the attention module."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -55,6 +56,18 @@ def test_inference_takes_no_way_round_the_window(given):
         lfattn.unpatch(part)
         assert_close(model(x, None, PADDING), stock(x, None, PADDING), atol=0, rtol=0)
     assert not lfattn.describe(model).patched
+
+
+@torch.no_grad()
+def test_after_the_heap_was_frozen():
+    model, x = encoder(), torch.randn(2, 40, 32)
+    expected = lfattn.patch(copy.deepcopy(model), window=4)(x, None, PADDING)
+    gc.freeze()
+    try:
+        lfattn.patch(model, window=4)
+    finally:
+        gc.unfreeze()
+    assert_close(model(x, None, PADDING), expected)
 
 
 def test_a_patched_layer_can_be_stacked():

@@ -41,7 +41,7 @@ def test_the_guard_survives_stock_round_trips_of_the_config(tmp_path):
             ):
                 try:
                     load()
-                except ValueError as error:
+                except (ValueError, AttributeError) as error:
                     print("run `import lfattn`" in str(error))
         assert "lfattn" not in sys.modules
     """

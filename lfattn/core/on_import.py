@@ -12,8 +12,10 @@ from typing import Any
 def on_import(name: str, register: Callable[[], object]) -> None:
     if name in sys.modules:
         _try(name, register)
-    else:
-        sys.meta_path.insert(0, _Watcher(name, register))
+        return
+    _watcher.waiting[name] = register
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
 
 
 def _try(name: str, register: Callable[[], object]) -> None:
@@ -25,26 +27,29 @@ def _try(name: str, register: Callable[[], object]) -> None:
 
 
 class _Watcher:
-    def __init__(self, name: str, register: Callable[[], object]) -> None:
-        self.name, self.register, self.busy = name, register, False
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[], object]] = {}
+        self.busy: set[str] = set()
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != self.name or self.busy:
+        if name not in self.waiting or name in self.busy:
             return None
-        self.busy = True  # lets the other finders answer the lookup below
+        self.busy.add(name)  # lets the other finders answer the lookup below
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.busy = False
+            self.busy.discard(name)
         if spec is None or spec.loader is None:
             return spec
         execute = spec.loader.exec_module
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                _try(name, self.register)
+            if module.__name__ == name and name in self.waiting:
+                _try(name, self.waiting.pop(name))
 
         spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
         return spec
+
+
+_watcher = _Watcher()

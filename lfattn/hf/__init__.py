@@ -4,8 +4,9 @@
 import transformers.modeling_utils  # noqa: F401
 
 from lfattn.hf.api import patch, unpatch
+from lfattn.hf.backend_description import BackendLayer
 from lfattn.hf.collating import Collator, question_mask
-from lfattn.hf.description import describe
+from lfattn.hf.description import Description, LayerDescription, describe
 from lfattn.hf.pickling import restore
 from lfattn.hf.pretrained import from_pretrained
 from lfattn.hf.sharding import shard_sequence
@@ -13,7 +14,10 @@ from lfattn.hf.storage import pickles
 from lfattn.hf.storage.stub import SavedConfig
 
 __all__ = [
+    "BackendLayer",
     "Collator",
+    "Description",
+    "LayerDescription",
     "SavedConfig",
     "describe",
     "from_pretrained",

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from lfattn.core.pattern import Dilation, Window
 from lfattn.hf import torch_encoder
 from lfattn.hf.limits import holders, pipelines, tokenizers
-from lfattn.hf.patching import advice, defaults, entries, held_configs, probe
-from lfattn.hf.patching.plan import PatchPlan, strip
-from lfattn.hf.patching.search import targets, wrappers_of
-from lfattn.hf.patching.target import Target
+from lfattn.hf.limits.tokenizers import Tokenizer
+from lfattn.hf.patching import advice, defaults, entries, held_configs, probe, search
+from lfattn.hf.patching.plan import PatchPlan, undo
+from lfattn.hf.patching.search import Encoder
 from lfattn.hf.state.settings import Exceptions
 from lfattn.hf.storage import adapter_patches
 from lfattn.hf.surgery.subclass import Inputs
@@ -97,75 +96,74 @@ def patch(
     }
     given = {name: x for name, x in options.items() if x is not None}
     module, passed = pipelines.module_in(model)
-    stack = torch_encoder.layers_in(module)
     if torch_encoder.is_alone(module):
         others = {"tokenizer": tokenizer, "example": example}
         torch_encoder.refuse_others(given | {k: x for k, x in others.items() if x is not None})
-        torch_encoder.patch(stack, given)
+        torch_encoder.patch(module, given)
         return model
     if not isinstance(example, Mapping | None):
         raise TypeError("example must map the names of the model's inputs to tensors.")
-    inputs = None if example is None else dict(example)
     passed += [] if tokenizer is None else [tokenizers.checked(tokenizer)]
-    found, outermost = targets(module), wrappers_of(module)
-    wrappers = [holders.wrappers_around(target.encoder, outermost) for target, _ in found]
-    plans = []
-    for (target, task_models), around in zip(found, wrappers, strict=True):
-        held = [*filter(None, map(holders.tokenizer_of, around))]
-        limits = [tokenizers.stock_limit(x) for x in (*held, *passed)]
-        surroundings = defaults.Surroundings(
-            task_models,
-            probe.verify(target, inputs),
-            limit=min(limits[: len(held)], default=None),
-            tokenizer_length=next(iter(limits), None),
-            separator=holders.separator(around, passed),
-        )
-        plans.append(PatchPlan(target, defaults.settings(target, given, surroundings), task_models))
-        probe.verify_options(target, plans[-1].settings, inputs)
+
+    encoders = search.encoders_in(module)
+    plans = [_planned(x, given, passed, None if example is None else {**example}) for x in encoders]
     for message in dict.fromkeys(x for plan in plans for x in advice.about(plan, given, module)):
         warnings.warn(message, stacklevel=2)
-    held = [x for around in wrappers for x in filter(None, map(holders.tokenizer_of, around))]
-    with _changing(module, found, *held, *passed):
-        for plan, around in zip(plans, wrappers, strict=True):
+    with _changing(module, encoders, passed):
+        for encoder, plan in zip(encoders, plans, strict=True):
             plan.apply()
-            holders.lengthen(plan.target.encoder, around, passed, max_length is not None)
+            holders.lengthen(plan.target.encoder, encoder.wrappers, passed, max_length is not None)
         # torch's own encoder has no limit to lift, so it too gets a window only if asked.
-        if stack and (window is not None or torch_encoder.is_patched(stack)):
-            torch_encoder.patch(stack, given)
+        if torch_encoder.is_patched(module) or (
+            window is not None and torch_encoder.layers_in(module)
+        ):
+            torch_encoder.patch(module, given)
     return model
+
+
+def _planned(
+    encoder: Encoder, given: Inputs, passed: list[Tokenizer], example: Inputs | None
+) -> PatchPlan:
+    """Tries the model, chooses its settings and tries those. Nothing changes yet."""
+    target, task_models, wrappers = encoder
+    held = holders.tokenizers_of(wrappers)
+    limits = [tokenizers.stock_limit(x) for x in (*held, *passed)]
+    surroundings = defaults.Surroundings(
+        task_models,
+        probe.verify(target, example),
+        limit=min(limits[: len(held)], default=None),
+        tokenizer_length=next(iter(limits), None),
+        separator=holders.separator(wrappers, passed),
+    )
+    plan = PatchPlan(target, defaults.settings(target, given, surroundings), task_models)
+    probe.verify_options(target, plan.settings, example)
+    return plan
 
 
 def unpatch(model: Model) -> Model:
     """Restore stock attention and the length limits, dropping the weights that `patch` added."""
     module, passed = pipelines.module_in(model)
-    found = [] if torch_encoder.is_alone(module) else targets(module)
-    patched = [
-        x for x in found if x[0].state is not None or hasattr(x[0].model.config, entries.KEY)
-    ]
-    with _changing(module, patched):
-        for target, task_models in patched:
-            target.check_unwrapped()
-            resize = target.tables.resized(target.stock_length, 1)
-            resize(strip(target, task_models))
-    if stack := torch_encoder.layers_in(module):
-        torch_encoder.unpatch(stack)
-    for target, _ in patched:
-        if target.state is not None:
-            around = holders.wrappers_around(target.encoder, wrappers_of(module))
-            holders.restore(target.encoder, target.state.settings, around, passed)
+    found = [] if torch_encoder.is_alone(module) else search.encoders_in(module)
+    patched = [x for x in found if x.target.state or hasattr(x.target.model.config, entries.KEY)]
+    with _changing(module, patched, passed):
+        for target, task_models, wrappers in patched:
+            undo(target, task_models)
+            if target.state is not None:
+                holders.restore(target.encoder, target.state.settings, wrappers, passed)
+    if torch_encoder.is_patched(module):
+        torch_encoder.unpatch(module)
     return model
 
 
 @contextlib.contextmanager
-def _changing(
-    model: nn.Module, found: list[tuple[Target, list[PreTrainedModel]]], *others: object
-) -> Iterator[None]:
+def _changing(model: nn.Module, encoders: list[Encoder], passed: list[Tokenizer]) -> Iterator[None]:
     """What holds a model's patch follows the block's change, and if that fails nothing changes."""
-    models = [x for target, task_models in found for x in (target.model, *task_models)]
-    held = held_configs.held_by(model, models)
-    with all_or_nothing([model, *models], *others), contextlib.ExitStack() as stack:
+    models = [x for encoder in encoders for x in (encoder.target.model, *encoder.task_models)]
+    held = [x for encoder in encoders for x in holders.tokenizers_of(encoder.wrappers)]
+    configs = held_configs.held_by(model, models)
+    with all_or_nothing([model, *models], *held, *passed), contextlib.ExitStack() as stack:
         for each in adapter_patches.adapted(model, models):
-            stack.enter_context(adapter_patches.kept(each))
+            stack.enter_context(adapter_patches.chosen_by_user(each, model))
         yield
-    for config in held:
+    for config in configs:
         config.update()

@@ -44,8 +44,8 @@ def refuse_others(given: Inputs) -> None:
         raise ValueError(f"{odd[0]}= is for transformers' models, not torch's own. Leave it out.")
 
 
-def is_patched(found: list[nn.TransformerEncoderLayer]) -> bool:
-    return SETTINGS in vars(found[0].self_attn)
+def is_patched(model: nn.Module) -> bool:
+    return any(SETTINGS in vars(layer.self_attn) for layer in layers_in(model))
 
 
 def is_alone(model: nn.Module) -> bool:
@@ -55,8 +55,9 @@ def is_alone(model: nn.Module) -> bool:
     )
 
 
-def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
+def patch(model: nn.Module, given: Inputs) -> None:
     """Of the given options, it takes `OPTIONS`."""
+    found = layers_in(model)
     earlier = vars(found[0].self_attn).get(SETTINGS)
     given = (earlier.options(OPTIONS) if earlier else {}) | {
         k: given[k] for k in OPTIONS if k in given
@@ -72,7 +73,7 @@ def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
             raise UnsupportedModelError(_REFUSAL.format("its self_attn is not as torch builds it"))
         _check_reaches_attention(layer)
     planned = [layers.planned(settings, [None] * len(found), x.self_attn.num_heads) for x in found]
-    switches = _switches(found)
+    switches = _switches(model)
     with all_or_nothing(switches):
         for module, name in switches.items():
             vars(module).setdefault(_BEFORE, getattr(module, name, False))
@@ -82,19 +83,20 @@ def patch(found: list[nn.TransformerEncoderLayer], given: Inputs) -> None:
             subclass.extend(layer.self_attn, {"forward": multihead.around_attention})
 
 
-def unpatch(found: list[nn.TransformerEncoderLayer]) -> None:
-    for layer in found:
+def unpatch(model: nn.Module) -> None:
+    for layer in layers_in(model):
         subclass.restore(layer.self_attn)
         for name in (LAYERS, SETTINGS):
             vars(layer.self_attn).pop(name, None)
-    for module, name in _switches(found).items():
+    for module, name in _switches(model).items():
         if _BEFORE in vars(module) and not any(SETTINGS in vars(x) for x in module.modules()):
             setattr(module, name, vars(module).pop(_BEFORE))
 
 
-def _switches(found: list[nn.TransformerEncoderLayer]) -> dict[nn.Module, str]:
+def _switches(model: nn.Module) -> dict[nn.Module, str]:
     """Also of the stacks around the layers, which the caller need not have passed."""
-    stacks = holders_of(*holders_of(*found))
+    found = layers_in(model)
+    stacks = holders_of(*holders_of(*found, within=model), within=model)
     stacks = [x for x in stacks if isinstance(x, nn.TransformerEncoder)]
     return {x: _STACK_SWITCH if x in stacks else _LAYER_SWITCH for x in (*stacks, *found)}
 

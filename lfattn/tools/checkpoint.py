@@ -137,7 +137,7 @@ def weights(folder: Path) -> str:
 
 def _leftovers(folder: Path) -> Iterator[str]:
     for left in folder.glob(f"{staging.PREFIX}*"):
-        yield f"{left.name} is from a save that is running or was killed. The next one removes it."
+        yield f"{left.name} is from a save that is running or was killed. A later one removes it."
 
 
 def _tokenizer(folder: Path) -> Iterator[str]:

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from lfattn import __version__
 from lfattn.core.errors import BackendError
 from lfattn.tools.commands import build, check, convert, info
 
@@ -12,7 +13,7 @@ COMMANDS = {"info": info, "check": check, "build": build, "convert": convert}
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="lfattn", description="Longformer attention for PyTorch.")
-    parser.add_argument("--version", action="version", version=info.version("lfattn"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

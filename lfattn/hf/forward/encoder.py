@@ -27,7 +27,7 @@ def around_encoder(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
 def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCall, Inputs]:
     """Checks the input. Returns the call, and the arguments for the stock `forward`."""
     input_checks.refuse_old_exporter()
-    input_checks.warn_of_adapters(encoder)
+    input_checks.check_adapters(encoder)
     state: State = getattr(encoder, STATE)
     family, (names, takes_any, is_foreign) = state.family, stock.signature
     input_checks.refuse_options(inputs, family.causal)

@@ -29,7 +29,7 @@ _HEAD_CALLS = Slot()
 def around_head(head: nn.Module, inputs: Inputs, stock: Stock) -> object:
     """Also stands around a subclass's `forward` that calls the encoder's through `super()`."""
     input_checks.refuse_old_exporter()
-    input_checks.warn_of_adapters(head)
+    input_checks.check_adapters(head)
     names, takes_any, is_foreign = stock.signature
     family = FAMILIES.get(getattr(getattr(head, "config", None), "model_type", ""), TEXT)
     if family.read_head is not None and not is_foreign:
@@ -69,7 +69,7 @@ def around_prompted(model: Any, inputs: Inputs, stock: Stock) -> object:
     """PEFT lengthens `attention_mask` for its prompt. The prompt is global, so that all see it."""
     tokens = input_checks.tokens_of(inputs)
     length = None if tokens is None else tokens.shape[1]
-    input_checks.warn_of_adapters(model.get_base_model(), [model.active_adapter])
+    input_checks.check_adapters(model.get_base_model(), [model.active_adapter])
     mask, config = inputs.get("global_attention_mask"), model.active_peft_config
     prepends = config.is_prompt_learning and config.peft_type != "PREFIX_TUNING"
     if prepends and isinstance(mask, Tensor) and mask.shape[-1] == length:

@@ -34,6 +34,10 @@ def tokenizer_of(wrapper: nn.Module) -> Tokenizer | None:
     return found if isinstance(found, Tokenizer) else None
 
 
+def tokenizers_of(wrappers: Sequence[nn.Module]) -> list[Tokenizer]:
+    return [x for x in map(tokenizer_of, wrappers) if x is not None]
+
+
 def separator(wrappers: Sequence[nn.Module], others: Sequence[Tokenizer]) -> tuple[int, int] | None:
     """GLiNER ends its labels with a token of its own."""
     for wrapper in wrappers:
@@ -57,7 +61,7 @@ def lengthen(
     settings = getattr(encoder, STATE).settings
     if not reads_text(encoder):
         return
-    for tokenizer in (*filter(None, map(tokenizer_of, wrappers)), *known):
+    for tokenizer in (*tokenizers_of(wrappers), *known):
         if is_asked or not marked(tokenizer, LIMIT) or is_behind(tokenizer, [encoder]):
             lengthen_for(tokenizer, [encoder])
     for holder in _limit_holders(wrappers):
@@ -77,7 +81,7 @@ def restore(
     passed: Sequence[Tokenizer],
 ) -> None:
     """`settings` are those that it had while patched."""
-    held = [*filter(None, map(tokenizer_of, wrappers))]
+    held = tokenizers_of(wrappers)
     for tokenizer in {id(x): x for x in (*held, *passed, *_passed.pop(encoder, []))}.values():
         is_shared = any(x is tokenizer for others in _passed.values() for x in others)
         if settings.max_length is not None and not is_shared:

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from lfattn.hf.patching.target import Target
 from lfattn.hf.surgery.config_view import IMPLEMENTATION
-from lfattn.hf.transformers_private import EXPERTS, set_implementation, stock_implementation
+from lfattn.hf.transformers_private import CHOICE, EXPERTS, set_implementation, stock_implementation
 
 FORMAT_VERSION = 4
 KEY = "lfattn"
@@ -48,10 +48,11 @@ def attach(config: PreTrainedConfig, entry: Entry) -> None:
 def guards(config: PreTrainedConfig) -> Entry:
     """What a saved config holds beside the entry, so that stock transformers can't build it.
 
-    Saving it again without lfattn drops the first two, but keeps the alias and what it points to.
+    Saving it again without lfattn drops the first two, but keeps the aliases and the third.
+    One alias leads nowhere, since a pipeline buries any but an `AttributeError` among tracebacks.
     """
-    alias = {"attribute_map": type(config).attribute_map | {EXPERTS: _KEPT_GUARD}}
-    return dict.fromkeys((*GUARDED, _KEPT_GUARD), LOAD_GUARD) | alias
+    aliases = type(config).attribute_map | {EXPERTS: _KEPT_GUARD, CHOICE: LOAD_GUARD}
+    return dict.fromkeys((*GUARDED, _KEPT_GUARD), LOAD_GUARD) | {"attribute_map": aliases}
 
 
 def remove(settings: Entry) -> None:
@@ -71,6 +72,8 @@ def _read(config: PreTrainedConfig) -> object:
 def _write(config: PreTrainedConfig, entry: Entry) -> None:
     """Comes before its validators, which refuse `output_attentions` beside the guard."""
     attach(config, entry)
+    if aliases := vars(config).get("attribute_map"):
+        vars(config)["attribute_map"] = {k: x for k, x in aliases.items() if not is_guard(x)}
     if is_guard(stock_implementation(config)):
         set_implementation(config, None)
 
@@ -95,4 +98,4 @@ def detach(config: PreTrainedConfig, implementation: str | None = None) -> PreTr
 
 def is_guard(name: object) -> bool:
     """Each release has its own wording."""
-    return isinstance(name, str) and name.startswith(IMPLEMENTATION) and name != IMPLEMENTATION
+    return isinstance(name, str) and name.startswith(IMPLEMENTATION) and " " in name

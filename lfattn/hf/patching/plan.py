@@ -225,6 +225,12 @@ def adopt(task_model: PreTrainedModel, encoder: nn.Module, entry: entries.Entry)
         subclass.extend(task_model, {"forward": around_head}, KEYWORDS)
 
 
+def undo(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> None:
+    target.check_unwrapped()
+    resize = target.tables.resized(target.stock_length, 1)
+    resize(strip(target, task_models))
+
+
 def strip(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> PreTrainedConfig:
     """Undo all of a patch but the positions. Returns the encoder's config, no longer shared."""
     if target.state is not None and target.family.switch is not None:

@@ -3,14 +3,27 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from lfattn.core.errors import UnsupportedModelError
+from lfattn.hf.limits.holders import wrappers_around
 from lfattn.hf.patching.target import Target, sides
 from lfattn.hf.state.family import FAMILIES, TEXT
 from lfattn.hf.state.patched import patched_encoders, state_of
+
+
+class Encoder(NamedTuple):
+    target: Target
+    task_models: list[PreTrainedModel]  # the others that share it
+    wrappers: list[nn.Module]  # those that tokenize for it
+
+
+def encoders_in(model: nn.Module) -> list[Encoder]:
+    found, outermost = targets(model), wrappers_of(model)
+    return [Encoder(x, others, wrappers_around(x.encoder, outermost)) for x, others in found]
 
 
 def targets(model: nn.Module) -> list[tuple[Target, list[PreTrainedModel]]]:
@@ -58,17 +71,20 @@ def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
             yield from _outermost(child)
 
 
-def holders_of(*modules: nn.Module) -> list[nn.Module]:
-    """Modules don't know their parents, so only the garbage collector can find them."""
+def holders_of(*modules: nn.Module, within: nn.Module | None = None) -> list[nn.Module]:
+    """Modules don't know their parents, so only the garbage collector can find them.
+
+    It can't after `gc.freeze()`. Those `within` the module that the caller gave us need no search.
+    """
+    candidates = [] if within is None else list(within.modules())
     # The search is slow, and a module that no dictionary refers to is no module's child.
-    if not any(isinstance(x, dict) for x in gc.get_referrers(*modules)):
-        return []
-    holders, wanted = [], set(map(id, modules))
-    for x in gc.get_objects():
-        if issubclass(type(x), nn.Module):
-            with contextlib.suppress(AttributeError):  # of one that is still being built
-                holders += [x for child in nn.Module.children(x) if id(child) in wanted]
-    return holders
+    if any(isinstance(x, dict) for x in gc.get_referrers(*modules)):
+        candidates += [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
+    holders, wanted = {}, set(map(id, modules))
+    for x in candidates:
+        with contextlib.suppress(AttributeError):  # of one that is still being built
+            holders |= {id(x): x for child in nn.Module.children(x) if id(child) in wanted}
+    return list(holders.values())
 
 
 def wrappers_of(module: nn.Module) -> list[nn.Module]:

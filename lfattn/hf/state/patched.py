@@ -14,7 +14,7 @@ from lfattn.hf.state.family import FAMILIES, NOT_TEXT, TEXT, Family
 from lfattn.hf.state.settings import Settings
 
 STATE, LAYERS, SHARDING = "lfattn_state", "lfattn_layers", "lfattn_sharding"
-OTHER_PATCHES = "lfattn_other_patches"  # on a model: its adapters that were trained on another
+OTHER_PATCHES = "lfattn_other_patches"  # on a model: those of its adapters that aren't active
 
 
 class Layer(NamedTuple):
@@ -70,14 +70,6 @@ def active_adapters(model: nn.Module) -> list[str]:
         getattr(type(x), "active_adapters", None) and x.active_adapters for x in model.modules()
     )
     return next((x for x in found if isinstance(x, list)), [])
-
-
-def other_patch(adapter: str) -> str:
-    return (
-        f"The adapter {adapter!r} was trained on another patch than its model now has, or on none, "
-        "so its results will differ. Load it on a model of its own. To train it on, call "
-        "lfattn.patch while it is active."
-    )
 
 
 def patched_encoders(model: nn.Module) -> list[nn.Module]:

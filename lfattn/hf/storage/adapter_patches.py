@@ -1,44 +1,47 @@
-"""A model has one patch, and each of its adapters was trained on one. Those may differ.
+"""Each adapter was trained on a patch, or on none. A model has that of its active adapter.
 
-An adapter counts as trained on its model's patch, unless the model lists it with another.
+It lists the patches that differ from the one that it has now: by adapter, and its user's own.
 """
 
 import contextlib
+import dataclasses
 import sys
-import warnings
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
+from lfattn.hf.limits import holders
 from lfattn.hf.patching import entries
-from lfattn.hf.patching.search import holders_of, patched_targets
+from lfattn.hf.patching.entries import Entry
+from lfattn.hf.patching.plan import PatchPlan, undo
+from lfattn.hf.patching.search import holders_of, patched_targets, wrappers_of
 from lfattn.hf.patching.tables import unwrapped
-from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters, other_patch
+from lfattn.hf.patching.target import Target
+from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters
+from lfattn.hf.state.settings import Settings
+from lfattn.hf.storage import formats
 
+OWN = ""  # in the list, the patch that the model had before an adapter brought one
 # These change no output, at any length that both can read.
 _ASIDE = {"max_length", "stock_length", "tokenizer_length", "separator", "unpad", "config"}
 _ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens", "separator_count", "asked"}
 
 
-def listed(model: nn.Module) -> dict[str, entries.Entry | None]:
-    """By adapter. None stands for no patch. `model` is the module that PEFT was given."""
+def listed(model: nn.Module) -> dict[str, Entry]:
+    """An empty entry stands for no patch. `model` is the module that PEFT was given."""
     return dict(vars(model).get(OTHER_PATCHES, {}))
 
 
-def set_patch(model: nn.Module, name: str, trained_on: entries.Entry | None) -> None:
-    """Warns if that is not the model's."""
-    before, now = listed(model), _pattern(current(model))
-    others = {k: x for k, x in (before | {name: trained_on}).items() if _pattern(x) != now}
-    vars(model)[OTHER_PATCHES] = others
-    if name in others and name not in before:
-        warnings.warn(other_patch(name), stacklevel=2)
-
-
-def current(model: nn.Module) -> entries.Entry | None:
+def current(model: nn.Module) -> Entry:
+    found = {}
     with contextlib.suppress(ValueError):  # of a model that needs patching again
-        targets = patched_targets(model)
-        return entries.of_encoders({unwrapped(path): entries.of_encoder(x) for path, x in targets})
-    return None
+        found = {unwrapped(path): entries.of_encoder(x) for path, x in patched_targets(model)}
+    return entries.of_encoders(found) or {}
+
+
+def differ(first: Entry, second: Entry) -> bool:
+    return _pattern(first) != _pattern(second)
 
 
 def adapted(given: nn.Module, models: Sequence[nn.Module]) -> list[nn.Module]:
@@ -48,22 +51,94 @@ def adapted(given: nn.Module, models: Sequence[nn.Module]) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def kept(model: nn.Module, but: Collection[str] | None = None) -> Iterator[None]:
-    """Around a change of patch. The adapters named go with it, and by default the active ones."""
+def chosen_by_user(model: nn.Module, given: nn.Module) -> Iterator[None]:
+    """Around `patch` or `unpatch` of `given`. The active adapters go with the model."""
     holder = model
     if "peft_config" not in vars(model) and "peft" in sys.modules:  # prompts lie beside the model
-        holder = next((x for x in holders_of(model) if hasattr(x, "prompt_encoder")), model)
+        prompted = (x for x in holders_of(model, within=given) if hasattr(x, "prompt_encoder"))
+        holder = next(prompted, model)
     configs = getattr(holder, "peft_config", {})
-    going = active_adapters(holder) if but is None else but
-    before = dict.fromkeys(configs, current(model) if configs else None) | listed(model)
+    active = [name for name in active_adapters(holder) if name in configs]
+    with _listing(model, configs, [OWN, *active]) if configs else contextlib.nullcontext():
+        yield
+    for config in (configs[name] for name in active if configs[name].auto_mapping):
+        config.auto_mapping = {k: x for k, x in config.auto_mapping.items() if k != entries.KEY}
+
+
+def follow(holder: nn.Module, model: nn.Module) -> None:
+    """Gives `model` the patch of `holder`'s active adapters."""
+    active, others = active_adapters(holder), listed(model)
+    if others.keys().isdisjoint(active):
+        return
+    first, *rest = (others.get(name, current(model)) or {} for name in active)
+    if any(differ(first, x) for x in rest):
+        raise ValueError(
+            f"The adapters {active} were trained on different patches, and a model has one at a "
+            "time. Activate only one of them."
+        )
+    switch(holder, model, first, active)
+
+
+def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[str]) -> None:
+    """To the patch in `entry`, which is then that of the adapters that are `going`."""
+    names = getattr(holder, "peft_config", {})
+    are_others = any(name not in going for name in names)
+    with _listing(model, names, going):
+        for target, own_entry in formats.by_encoder(model, entry) if entry else ():
+            settings = _as_trained(target, formats.settings_for(target, own_entry))
+            if target.state and target.state.added_projections and are_others:
+                _refuse_loss(not settings.global_projections)
+            if target.state is None or settings != target.settings():
+                PatchPlan(target, settings).apply()
+                holders.lengthen(target.encoder, _wrappers(target, model))
+        for _, target in [] if entry else list(patched_targets(model)):
+            assert target.state is not None
+            has_grown = target.tables.length != target.stock_length
+            _refuse_loss(are_others and (has_grown or target.state.added_projections))
+            undo(target)
+            holders.restore(target.encoder, target.state.settings, _wrappers(target, model), ())
+
+
+def _as_trained(target: Target, trained: Settings) -> Settings:
+    """But with no shorter a table than the model has, and with what `patch` found around it."""
+    trained = dataclasses.replace(trained, stock_length=target.stock_length)
+    if target.state is None:
+        return trained
+    now = target.settings()
+    longest = max(x.max_length or 0 for x in (trained, now)) or None
+    held = max(x.table_length or x.max_length or 0 for x in (trained, now))
+    return dataclasses.replace(
+        trained,
+        max_length=longest,
+        table_length=held if held < (longest or 0) else None,
+        is_sinusoid=trained.is_sinusoid or now.is_sinusoid,
+        tokenizer_length=now.tokenizer_length or trained.tokenizer_length,
+    )
+
+
+def _refuse_loss(drops_weights: bool) -> None:
+    if drops_weights:
+        raise ValueError(
+            "This model's adapters were trained on different patches, and only some have global "
+            "projections or a longer position table. Load each on a model of its own."
+        )
+
+
+def _wrappers(target: Target, model: nn.Module) -> list[nn.Module]:
+    return holders.wrappers_around(target.encoder, wrappers_of(model))
+
+
+@contextlib.contextmanager
+def _listing(model: nn.Module, names: Collection[str], going: Collection[str]) -> Iterator[None]:
+    """Around a change of patch, which only those that are `going` make too."""
+    before = dict.fromkeys([OWN, *names], current(model)) | listed(model)
     yield
-    for name, config in configs.items():
-        set_patch(model, name, current(model) if name in going else before[name])
-        if but is None and name in going and config.auto_mapping:
-            config.auto_mapping = {k: x for k, x in config.auto_mapping.items() if k != entries.KEY}
+    now = current(model)
+    staying = {name: x or {} for name, x in before.items() if name not in going}
+    vars(model)[OTHER_PATCHES] = {name: x for name, x in staying.items() if differ(x, now)}
 
 
-def _pattern(entry: object) -> object:
+def _pattern(entry: Any) -> Any:
     if not isinstance(entry, dict):
         return entry
     return {name: _pattern(x) for name, x in entry.items() if name not in _ASIDE}

@@ -96,12 +96,17 @@ def settings_for(target: Target, entry: Entry) -> Settings:
     return settings
 
 
+def saved_config(target: Target) -> Entry:
+    """As its file has it, whatever the caller has overridden. Empty unless that is local."""
+    folder = target.model.config.name_or_path
+    is_local = folder and (saved := Path(folder, "config.json")).is_file()
+    return dict(json.loads(saved.read_bytes())) if is_local else {}
+
+
 def _added_by_format_2(target: Target) -> Entry:
-    """Format 1 left these to the model's shape. Its file has the depth, unless it is remote."""
-    depth, folder = len(target.runs()), target.model.config.name_or_path
-    if folder and (saved := Path(folder, "config.json")).is_file():
-        config = json.loads(saved.read_bytes())
-        name = next((name for name in DEPTH_NAMES if name in config), "")
-        if name and getattr(target.config, name, None):
-            depth = depth * config[name] // getattr(target.config, name)
+    """Format 1 left these to the model's shape."""
+    depth, config = len(target.runs()), saved_config(target)
+    name = next((name for name in DEPTH_NAMES if name in config), "")
+    if name and getattr(target.config, name, None):
+        depth = depth * config[name] // getattr(target.config, name)
     return {"depth": depth, "every_layer": all(target.own_windows())}

@@ -11,6 +11,7 @@ from lfattn.hf.attention import projections
 from lfattn.hf.limits import encoding, holders
 from lfattn.hf.patching import entries, plan
 from lfattn.hf.patching.target import DecoderError, Target
+from lfattn.hf.state.settings import Settings
 from lfattn.hf.storage import formats, saving, stub
 from lfattn.hf.surgery import subclass
 from lfattn.hf.surgery.config_view import viewed
@@ -70,16 +71,7 @@ def _patch_as_saved(model: PreTrainedModel, entry: entries.Entry) -> None:
         settings = formats.settings_for(target, own_entry)
         if settings.global_projections and not hasattr(model, WEIGHTS_REPORT):
             raise changed("transformers", "lfattn can't check that global projections get loaded")
-        length, stock = target.tables.length, settings.stock_length
-        wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
-        wanted = settings.table_length or wanted
-        if wanted != length and target.tables.can_grow and target.config is target.model.config:
-            if own_entry["format_version"] == 1:
-                raise formats.damaged(f"it asks for {wanted} positions, but the model has {length}")
-            if length and stock and length != stock:  # so the caller has asked for this length
-                name = "table_length" if settings.table_length else "max_length"
-                lengths: Inputs = {name: length, "stock_length": min(length, stock)}
-                settings = dataclasses.replace(settings, **lengths)
+        settings = _with_length(target, settings, own_entry["format_version"])
         try:
             change = plan.PatchPlan(target, settings)
         except (TypeError, ValueError) as error:
@@ -91,6 +83,26 @@ def _patch_as_saved(model: PreTrainedModel, entry: entries.Entry) -> None:
         entries.attach(model.config, entry)
     if hasattr(model, WEIGHTS_REPORT):
         subclass.extend(model, {WEIGHTS_REPORT: _check_weights})
+
+
+def _with_length(target: Target, settings: Settings, version: int) -> Settings:
+    """The entry must fit the position table, unless the caller has loaded that at another size."""
+    length, stock, tables = target.tables.length, settings.stock_length, target.tables
+    wanted = max(settings.max_length or 0, stock) if stock and settings.max_length else length
+    wanted = settings.table_length or wanted
+    if wanted == length or not tables.can_grow or target.config is not target.model.config:
+        return settings
+    if length == stock and version > 1:  # it is built at its stock size, and then grows
+        return settings
+    is_overridden = formats.saved_config(target).get(tables.setting, tables.size) != tables.size
+    if version == 1 or not (is_overridden and length and stock):
+        raise ValueError(
+            f'The "lfattn" entry in config.json asks for max_length={settings.asked_length!r}, but '
+            f"the model has {length} positions. Load it as it was saved, and then pass the new "
+            "max_length to lfattn.patch."
+        )
+    lengths: Inputs = {"table_length" if settings.table_length else "max_length": length}
+    return dataclasses.replace(settings, stock_length=min(length, stock), **lengths)
 
 
 def _rebuild(target: Target, changes: entries.Entry) -> None:

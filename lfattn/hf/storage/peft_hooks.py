@@ -1,8 +1,6 @@
 """PEFT's adapters: each records the patch that it was trained on, and brings it to its model."""
 
 import contextlib
-import dataclasses
-import functools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +15,11 @@ from transformers import PreTrainedModel
 from lfattn.core.dependencies import relying_on
 from lfattn.hf.attention import projections
 from lfattn.hf.forward.heads import around_prompted
-from lfattn.hf.limits import holders
 from lfattn.hf.patching import entries
-from lfattn.hf.patching.plan import PatchPlan
-from lfattn.hf.patching.search import patched_targets, wrappers_of
+from lfattn.hf.patching.entries import Entry
+from lfattn.hf.patching.search import patched_targets
 from lfattn.hf.state.patched import patched_encoders
-from lfattn.hf.storage import adapter_patches, formats, saving, staging
+from lfattn.hf.storage import adapter_patches, saving, staging
 from lfattn.hf.storage.loading import hub_options
 from lfattn.hf.surgery import subclass
 from lfattn.hf.surgery.subclass import Inputs
@@ -38,18 +35,24 @@ def install() -> None:
         (peft.PeftModel, "load_adapter", _has_adapters, _load, "model_id", "adapter_name"),
         (PreTrainedModel, "load_adapter", _has_adapters, _load, "peft_model_id", "adapter_name"),
         (hotswap, "hotswap_adapter_from_state_dict", _is_ours, _load),
+        (peft.PeftModel, "add_adapter", _is_ours, _add),
+        (peft.PeftModel, "set_adapter", _has_other_patches, _activate),
+        (PreTrainedModel, "set_adapter", _has_other_patches, _activate),
         (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
     ):
         setattr(owner, name, wrapped(getattr(owner, name), is_ours, wrapper, *usual))
     kinds: dict[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING  # each class sets its own `peft_type`
     kinds.update({kind.value + saving.ADAPTER_GUARD: x for kind, x in kinds.items()})
-    nn.modules.module.register_module_module_registration_hook(_note_prompted)
 
 
 def _is_ours(self: nn.Module, values: list[object]) -> bool:
     configs = [*values, *getattr(self, "peft_config", {}).values()]
-    has_others = any(map(adapter_patches.listed, self.modules()))
-    return has_others or bool(patched_encoders(self)) or any(map(_entry_in, configs))
+    is_patched = _has_other_patches(self, values) or bool(patched_encoders(self))
+    return is_patched or any(map(_entry_in, configs))
+
+
+def _has_other_patches(self: nn.Module, _: object) -> bool:
+    return any(map(adapter_patches.listed, self.modules()))
 
 
 def _has_adapters(self: nn.Module, _: object) -> bool:
@@ -57,16 +60,36 @@ def _has_adapters(self: nn.Module, _: object) -> bool:
     return bool(getattr(self, "peft_config", None) or patched_encoders(self))
 
 
-def _note_prompted(holder: nn.Module, name: str, model: nn.Module | None) -> None:
+def _add(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
+    result = stock(given)
+    _note_prompts(self)
+    return result
+
+
+def _note_prompts(self: nn.Module) -> None:
     """With prompts and no layers of its own, a `PeftModel` holds the model itself."""
-    is_prompted = isinstance(holder, peft.PeftModel) and isinstance(model, PreTrainedModel)
-    if is_prompted and model is not None and patched_encoders(model):
-        subclass.extend(holder, {"forward": around_prompted})
+    is_prompted = isinstance(self, peft.PeftModel) and isinstance(self.base_model, PreTrainedModel)
+    if is_prompted and patched_encoders(self):
+        subclass.extend(self, {"forward": around_prompted})
+
+
+def _activate(self: nn.Module, given: Inputs, stock: Original) -> object:
+    with all_or_nothing([self]):
+        result = stock(given)
+        adapter_patches.follow(self, _adapted(self))
+    return result
+
+
+def _adapted(self: Any) -> nn.Module:
+    """The module that PEFT was given, also within a tuner or a compiled module."""
+    model = self.get_base_model() if hasattr(self, "get_base_model") else self
+    return adapter_patches.adapted(model, [model])[0]
 
 
 def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
     model, config = given["model"], self.peft_config[given["adapter_name"]]
-    with _receiving(model, given["adapter_name"], _entry_in(config)):
+    entry = _entry_in(config) or adapter_patches.current(model)
+    with _receiving(self, model, given["adapter_name"], entry):
         added = [x for _, x in patched_targets(model) if x.state and x.state.added_projections]
         if added and hasattr(config, "target_modules") and not config.inference_mode:
             if config.target_modules is None:
@@ -86,13 +109,12 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
             config = peft.PeftConfig.from_pretrained(str(source), **hub)
     if config is None or not _is_ours(self, [config]):
         return stock(given)
-    model = self.get_base_model() if hasattr(self, "get_base_model") else self
-    model = adapter_patches.adapted(model, [model])[0]  # within a tuner or a compiled module
-    with _receiving(model, name, _entry_in(config)):
+    model = _adapted(self)
+    # An adapter that records no patch runs on the one that the user gave the model.
+    own = adapter_patches.listed(model).get(adapter_patches.OWN, adapter_patches.current(model))
+    with _receiving(self, model, name, _entry_in(config) or own):
         result = stock(given)
-    if _entry_in(config) is None and not given.get("is_trainable"):
-        adapter_patches.set_patch(model, name, None)
-    _note_prompted(self, "", getattr(self, "base_model", None))
+    _note_prompts(self)
     return result
 
 
@@ -111,44 +133,22 @@ def _save(self: peft.PeftModel, given: Inputs, stock: Original) -> object:
     return None
 
 
-def _entry_in(config: object) -> entries.Entry | None:
+def _entry_in(config: object) -> Entry | None:
     return (getattr(config, "auto_mapping", None) or {}).get(entries.KEY)
 
 
 @contextlib.contextmanager
-def _receiving(model: nn.Module, name: str, entry: entries.Entry | None) -> Iterator[None]:
-    """Around a step that gives the model an adapter. If that fails, its patch doesn't stay."""
-    plans = []
-    for target, own_entry in formats.by_encoder(model, entry) if entry else ():
-        trained, now = formats.settings_for(target, own_entry), target.state and target.settings()
-        both = [trained, now] if now else [trained]
-        longest = max(x.max_length or 0 for x in both) or None
-        held = max(x.table_length or x.max_length or 0 for x in both)
-        lengths: Inputs = {
-            "max_length": longest,
-            "table_length": held if held < (longest or 0) else None,
-            "is_sinusoid": any(x.is_sinusoid for x in both),
-        }
-        trained = dataclasses.replace(trained, stock_length=target.stock_length, **lengths)
-        alike = functools.partial(
-            dataclasses.replace,
-            tokenizer_length=trained.tokenizer_length,
-            separator=trained.separator,
-            separator_count=trained.separator_count,
-            asked=trained.asked,
-            is_sinusoid=trained.is_sinusoid,
-        )
-        if now and alike(now, **lengths) != trained:
-            warnings.warn(
-                "This adapter was trained under other lfattn settings than its model has, so the "
-                "model now gets the adapter's. Call lfattn.patch afterwards to change them.",
-                stacklevel=2,
-            )
-        if now is None or alike(now) != trained:
-            plans.append(PatchPlan(target, trained))
-    with all_or_nothing([model]), adapter_patches.kept(model, but=[name]):
-        for plan in plans:
-            plan.apply()
+def _receiving(self: nn.Module, model: nn.Module, name: str, entry: Entry) -> Iterator[None]:
+    """Around a step that gives `model` an adapter, whose weights may need its patch to fit."""
+    before = adapter_patches.current(model)
+    is_users = before and adapter_patches.OWN not in adapter_patches.listed(model)
+    with all_or_nothing([self, model]):
+        adapter_patches.switch(self, model, entry, [name])
         yield
-    for encoder in (plan.target.encoder for plan in plans):
-        holders.lengthen(encoder, holders.wrappers_around(encoder, wrappers_of(model)))
+        adapter_patches.follow(self, model)
+    if is_users and adapter_patches.differ(before, adapter_patches.current(model)):
+        warnings.warn(
+            "This adapter was trained under other lfattn settings than its model has, so the "
+            "model now gets the adapter's. Call lfattn.patch afterwards to change them.",
+            stacklevel=2,
+        )

@@ -84,7 +84,9 @@ def _push(
 
 def to_dict(config: PreTrainedConfig, given: Inputs, stock: Original) -> Entry:
     refresh(config)
-    return _with_whole_window(config, dict(stock(given)) | entries.guards(config))
+    saved = dict(stock(given)) | entries.guards(config)
+    saved[entries.KEY] = saved.pop(entries.KEY)  # last, since reading it lifts the guards
+    return _with_whole_window(config, saved)
 
 
 def _with_whole_window(config: PreTrainedConfig, saved: Entry) -> Entry:

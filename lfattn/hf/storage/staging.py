@@ -1,86 +1,133 @@
-"""Writes files into a hidden folder, and moves them into place only once all are whole.
+"""Writes files into a hidden folder, and moves them into place once all are whole.
 
-From then on the save only goes forward, and anyone can finish it.
+One save at a time moves its files, and meanwhile no config is readable, so no mix ever loads.
+Its turn is a file that it alone has created, since some file systems have no locks.
 """
 
 import contextlib
+import json
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 PREFIX = ".lfattn-saving-"
+_TURN = f"{PREFIX}turn"  # holds the name of the hidden folder whose files are moving
+# Seconds after which a save counts as killed, while it moves its files or writes them.
+_LONGEST_TURN, _LONGEST_PAUSE = 60, 3600
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index(.*)\.json)?")
-_UNFINISHED = "A save was killed while it moved files. lfattn.from_pretrained finishes it.\n"
+_UNFINISHED = b"A save was killed while it moved files. lfattn.from_pretrained finishes it.\n"
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose files are moved into `folder` if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
-    recover(folder)
     scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=folder))
-    with filelock.FileLock(scratch / "lock"):
-        try:
-            (scratch / "new").mkdir()
-            yield scratch / "new"
-            _prepare(scratch, folder)
-            _finish(scratch, folder)
-        except BaseException:
-            _finish(scratch, folder)
-            raise
-    for left in folder.glob(f"{PREFIX}*"):  # ours, and any from 8d3167e, which took no lock
-        if left == scratch or not (left / "lock").exists():
-            shutil.rmtree(left, ignore_errors=True)
-
-
-def recover(folder: Path) -> None:
-    """Finishes the killed saves that were whole, and deletes the others."""
-    for lock in folder.glob(f"{PREFIX}*/lock"):
-        with contextlib.suppress(filelock.Timeout), filelock.FileLock(lock, timeout=0):
-            _finish(lock.parent, folder)
+    try:
+        (new := scratch / "new").mkdir()
+        yield new
+        names = [str(x.relative_to(new)) for x in new.rglob("*") if x.is_file()]
+        for path in filter(Path.is_file, (folder / name for name in names)):
+            path.open("ab").close()  # a rename would replace a file that is read-only
+        (scratch / "names").write_text(json.dumps(names), encoding="utf-8")
+        _take_turn(scratch)
+        _move(scratch)
+    finally:
+        if _mover(folder) == scratch:  # after Ctrl-C
+            _move(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
+    _remove_abandoned(folder)
 
 
 def finish_if_killed(folder: Path) -> None:
-    configs = (folder / name for name in _CONFIGS)
-    if any(x.is_file() and x.read_bytes() == _UNFINISHED.encode() for x in configs):
-        recover(folder)
+    """Or waits for the save, if it may be alive."""
+    if _is_unfinished(folder):
+        _wait_for_turn(folder)
 
 
-def _prepare(scratch: Path, folder: Path) -> None:
-    new = _files(scratch / "new")
-    # Left there, weights that were sharded another way would be loaded in place of the new ones.
-    kinds = {_weights_kind(x) for x in new} - {None}
-    stale = {x for x in (Path(x.name) for x in folder.iterdir()) if _weights_kind(x) in kinds}
-    notes = {"unfinished": [x for x in new if x.name in _CONFIGS], "stale": stale - set(new)}
-    for path in (scratch / kind / name for kind, names in notes.items() for name in names):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_UNFINISHED.encode())
-    (scratch / "whole").touch()
+def _take_turn(scratch: Path) -> None:
+    while True:
+        _wait_for_turn(scratch.parent)
+        with contextlib.suppress(FileExistsError), (scratch.parent / _TURN).open("x") as turn:
+            turn.write(scratch.name)
+            return
 
 
-def _finish(scratch: Path, folder: Path) -> None:
-    """No config is readable while the weights change, so no mix loads. Any step may repeat."""
-    if (scratch / "whole").exists():
-        for kind in ("unfinished", "stale", "new"):
-            for name in sorted(_files(scratch / kind), key=lambda x: x.name in _CONFIGS):
-                if kind == "stale":
-                    (folder / name).unlink(missing_ok=True)
-                else:
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / kind / name).replace(folder / name)
+def _wait_for_turn(folder: Path) -> None:
+    """A killed save is finished only if it has begun to move, and nothing was written since."""
+    with contextlib.suppress(FileNotFoundError):  # the turn has ended
+        while time.time() - (start := (folder / _TURN).stat().st_mtime) < _LONGEST_TURN:
+            time.sleep(0.02)
+        killed = _mover(folder)
+        if killed is not None and _is_unfinished(folder):
+            targets = (x for x in _replaced(killed) if x.exists() and not _is_placeholder(x))
+            if all(x.stat().st_mtime <= start for x in targets):
+                _move(killed)
+                return
+        (folder / _TURN).unlink()
+
+
+def _move(scratch: Path) -> None:
+    """Ends the turn. It may be run again from the start, after any step."""
+    folder, new = scratch.parent, scratch / "new"
+    left = [name for name in _names(scratch) if (new / name).exists()]
+    configs = [name for name in left if Path(name).name in _CONFIGS]
+    for name in left:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    for name in configs:
+        (scratch / "placeholder").write_bytes(_UNFINISHED)
+        (scratch / "placeholder").replace(folder / name)
+    for path in _replaced(scratch) - {folder / name for name in left}:
+        path.unlink()
+    for name in sorted(left, key=configs.__contains__):
+        (new / name).replace(folder / name)
+    (folder / _TURN).unlink(missing_ok=True)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _files(folder: Path) -> list[Path]:
-    return [x.relative_to(folder) for x in folder.rglob("*") if x.is_file()]
+def _replaced(scratch: Path) -> set[Path]:
+    """Also weights that were sharded another way, which would be loaded in place of the new."""
+    folder, names = scratch.parent, _names(scratch)
+    kinds = set(map(_weights_kind, names)) - {None}
+    stale = {x for x in folder.iterdir() if _weights_kind(x.name) in kinds and x.name not in names}
+    return stale | {folder / name for name in names if (scratch / "new" / name).exists()}
 
 
-def _weights_kind(name: Path) -> str | None:
+def _remove_abandoned(folder: Path) -> None:
+    for left in folder.glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError):  # a live one changes as we look
+            latest = max(x.stat().st_mtime for x in (left, *left.rglob("*")))
+            if time.time() - latest > _LONGEST_PAUSE:
+                shutil.rmtree(left)
+
+
+def _mover(folder: Path) -> Path | None:
+    with contextlib.suppress(FileNotFoundError):
+        name = (folder / _TURN).read_text()
+        return next((x for x in folder.glob(f"{PREFIX}*") if x.name == name), None)
+    return None
+
+
+def _names(scratch: Path) -> list[str]:
+    """Those that lie within it, since a folder that was fetched may hold any list."""
+    names = json.loads((scratch / "names").read_bytes())
+    return [x for x in names if not Path(x).is_absolute() and ".." not in Path(x).parts]
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """PEFT saves each adapter but the default one into a folder of its own."""
+    return any(_is_placeholder(x) for at in ("", "*/") for x in folder.glob(f"{at}*config.json"))
+
+
+def _is_placeholder(path: Path) -> bool:
+    return path.name in _CONFIGS and path.read_bytes() == _UNFINISHED
+
+
+def _weights_kind(name: str) -> str | None:
     """The same for one file of weights, for its shards, and for their index."""
-    found = _WEIGHTS.fullmatch(str(name))
+    found = _WEIGHTS.fullmatch(name)
     return found and found[1] + (found[2] or "")

@@ -3,14 +3,13 @@
 The host waits for a GPU no more often than under the stock model. Other checks run on the GPU.
 """
 
-import warnings
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from lfattn.core import torch_private
-from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters, other_patch
+from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters
 from lfattn.hf.surgery.subclass import Inputs
 from lfattn.hf.tracing import can_read, is_jit_tracing, on_gpu
 from lfattn.ops.onnx import exporters
@@ -62,8 +61,8 @@ def refuse_options(inputs: Inputs, causal: bool) -> None:
         if inputs.get(name) is not None:
             raise ValueError(
                 f"{name} is not supported by a patched encoder, which attends over its input alone "
-                "and takes no cache or past_key_values. Leave it out. In place of prefix tuning, "
-                "use prompt tuning or LoRA."
+                "and takes no cache or past_key_values. Leave it out, or give generate "
+                "use_cache=False. In place of prefix tuning, use prompt tuning or LoRA."
             )
 
 
@@ -116,11 +115,15 @@ def by_key(mask: Tensor | None) -> Tensor | None:
     return mask[:, 0, 0].exp() if mask.is_floating_point() else mask[:, 0, 0]
 
 
-def warn_of_adapters(model: nn.Module, active: list[str] | None = None) -> None:
-    others = None if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES)
+def check_adapters(model: nn.Module, active: list[str] | None = None) -> None:
+    """PEFT has more ways to activate one than `set_adapter`. Earlier releases listed None."""
+    others = {} if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES, {})
     for name in active or active_adapters(model) if others else ():
-        if name in (others or ()):
-            warnings.warn(other_patch(name), stacklevel=2)
+        if others.get(name) is not None:
+            raise ValueError(
+                f"The adapter {name!r} is active, but was trained on another patch than its model "
+                f"now has. Call model.set_adapter({name!r}), which brings that back."
+            )
 
 
 def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool | None]:
