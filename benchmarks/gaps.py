@@ -1,15 +1,15 @@
 """How sure a difference between two scores is."""
 
-import random
-import statistics
 from collections.abc import Callable, Sequence
 
-_RESAMPLINGS = 1000
+from scipy import stats
 
 
 def interval(gap: Callable[[Sequence[int]], float], count: int) -> dict[str, float]:
     """The 95% bootstrap interval, in points. `gap` scores two methods on the same items."""
-    chance = random.Random(0)
-    gaps = (gap(chance.choices(range(count), k=count)) for _ in range(_RESAMPLINGS))
-    low, *_, high = statistics.quantiles(gaps, n=40)
+    options = {"n_resamples": 1000, "method": "percentile", "random_state": 0}
+    # It refuses a single item, of which every sample is the same anyway.
+    items = [at % count for at in range(max(count, 2))]
+    found = stats.bootstrap([items], lambda sample: gap(sample.tolist()), **options)
+    low, high = map(float, found.confidence_interval)
     return {"gap from": 100 * low, "gap to": 100 * high}

@@ -1,16 +1,16 @@
 """Tag the names in wikigold's articles that are too long for the stock model."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
+from seqscore.encoding import get_encoding
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from benchmarks import sets
 from benchmarks.quality.labelled import Labelled
 from examples.common.text import read_text
 
-_Entities = set[tuple[int, int, str]]  # first word, last, and kind
+_Entities = set[tuple[int, int, str]]  # first word, the one after the last, and kind
 _OVERLAP = 128  # of chunks
 _MARGIN = 8  # tokens at a chunk's start, which lack their context
 
@@ -61,8 +61,5 @@ class Wikigold(Labelled[_Entities]):
 
 def _entities(tags: Sequence[str]) -> _Entities:
     """The set doesn't mark where a name begins, so a run of one kind is one name."""
-    found = set()
-    for kind, run in itertools.groupby(enumerate(tags), key=lambda x: x[1][2:]):
-        places = [at for at, _ in run]
-        found |= {(places[0], places[-1], kind)} if kind else set()
-    return found
+    inside = [tag if tag == "O" else f"I{tag[1:]}" for tag in tags]
+    return {(x.span.start, x.span.end, x.type) for x in get_encoding("IO").decode_labels(inside)}
