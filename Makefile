@@ -34,7 +34,7 @@ test-arm: .venv/tools-installed
 		compile_tests/stress/test_edges.py $(ARGS)
 
 mutations: .venv/tools-installed
-	$(BIN)/python -m compile_tests.mutations $(ARGS)
+	$(BIN)/python -m devtools.mutations $(ARGS)
 
 lint: .venv/tools-installed
 	$(BIN)/ruff check .
@@ -46,18 +46,17 @@ benchmark: .venv/tools-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 compile-matrix: .venv/tools-installed
-	$(BIN)/python -m compile_tests.support.compiler $(ARGS)
+	$(BIN)/python -m devtools.compile_matrix $(ARGS)
 
 models: .venv/tools-installed
-	$(BIN)/python -m compile_tests.models.census
-	$(BIN)/python -m compile_tests.models.window_census
+	$(BIN)/python -m devtools.census
 
 # These install nothing, so that they run with no network on the packages that the machine has.
 gpu-check:
-	$(PYTHON) -m compile_tests.gpu $(ARGS)
+	$(PYTHON) -m devtools.gpu_check $(ARGS)
 
 gpu-tune:
-	$(PYTHON) -m compile_tests.gpu.tune $(ARGS)
+	$(PYTHON) -m devtools.tune $(ARGS)
 
 .venv/lfattn-installed: pyproject.toml
 	@echo "Installing torch, transformers and TVM into .venv. This takes a few minutes."

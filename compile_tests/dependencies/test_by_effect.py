@@ -8,10 +8,10 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import lfattn
+from compile_tests.support.internals import as_in_a_new_process
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import ROOT, run_python
 from lfattn.core.dependencies import LAST_TESTED
-from lfattn.hf.tokens import call
 
 NAMES_IT = r"This is {} \d\S+, and the last that lfattn was tested with is \d"
 
@@ -28,7 +28,7 @@ def without_a_mask(module, query, key, value, mask, **options):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_call_that_never_reaches_our_attention(monkeypatch, is_compiled):
     model = lfattn.patch(tiny("bert"), window=4)
-    monkeypatch.setattr(call, "_traced", set())
+    as_in_a_new_process(monkeypatch)
     route(monkeypatch, without_a_mask)
     with pytest.raises(RuntimeError, match="ran without calling lfattn's attention"):
         (torch.compile(model, backend="eager") if is_compiled else model)(**tokens())

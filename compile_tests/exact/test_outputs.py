@@ -1,14 +1,12 @@
 """Does attn_implementation="lfattn" give eager's outputs, on the op wherever it should?"""
 
-import contextlib
-import functools
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from transformers import (
+    AttentionInterface,
     AutoModelForCausalLM,
     AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
@@ -21,9 +19,9 @@ from transformers import (
 
 import lfattn
 from compile_tests.models.sweep import NoSquares
+from compile_tests.support.internals import any_length
 from compile_tests.support.models import VOCABULARY, tiny, tokens
 from compile_tests.support.windowed import LONG, WINDOW, both, op_calls
-from lfattn.hf.attention import interface, window_mask
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 KINDS = ["mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text", "modernbert"]
@@ -72,15 +70,6 @@ def read(model, cache, pieces, inputs):
         piece["input_ids"] = piece["input_ids"][:, -size:]
         outs.append(model(**piece, past_key_values=kept, use_cache=True)[0])
     return torch.cat(outs, 1)
-
-
-@contextlib.contextmanager
-def any_length():
-    interface.register(functools.partial(interface.make_mask, short=0), interface.attend)
-    try:
-        yield
-    finally:
-        interface.register(interface.make_mask, interface.attend)
 
 
 @given(prompts())
@@ -216,7 +205,7 @@ def test_a_model_that_computes_with_its_mask_gets_stocks():
         )
         for x in both("gpt_oss")
     )
-    assert isinstance(found, window_mask.WindowMask)
+    assert not torch.is_tensor(found)
     for use in (
         lambda x: torch.ones(LONG) + x,
         lambda x: torch.cat([x, x], dim=-1),
@@ -302,7 +291,9 @@ def test_a_model_with_attention_of_its_own_gets_eagers_mask(model_type):
 def test_sparse_blocks_that_only_their_own_kernel_reads_are_refused():
     module = both("llama")[0].layers[0].self_attn
     with pytest.raises(lfattn.UnsupportedModelError, match=r'set_attn_implementation\("sdpa"\)'):
-        interface.attend(module, *torch.randn(3, 1, 4, 5, 8), None, block_indices=torch.zeros(1))
+        AttentionInterface()["lfattn"](
+            module, *torch.randn(3, 1, 4, 5, 8), None, block_indices=torch.zeros(1)
+        )
 
 
 def test_a_nan_stays_in_its_own_document():

@@ -12,12 +12,14 @@ import pytest
 
 from benchmarks import contenders, gpu, gpu_models, timing
 from benchmarks.workload import Workload
-from compile_tests.gpu import __main__ as check
-from compile_tests.gpu import sanitizer, steps, tune
-from compile_tests.gpu.child import news_of
-from compile_tests.gpu.ledger import FAILED, NOT_RUN, OK, UNFINISHED, Awaited, Ledger, Outcome
+from compile_tests.gpu import sanitizer
 from compile_tests.support.rehearsal import gpu_stand_ins
 from compile_tests.support.tools import run_python
+from devtools import tune
+from devtools.gpu_check import __main__ as check
+from devtools.gpu_check import steps
+from devtools.gpu_check.child import news_of
+from devtools.gpu_check.ledger import FAILED, NOT_RUN, OK, UNFINISHED, Awaited, Ledger, Outcome
 from lfattn.kernels.triton import tiles
 
 TINY = Workload("cpu", "bfloat16", heads=1, length=64, size=16, window=16, globals=2)
@@ -128,7 +130,7 @@ def test_a_rehearsal_without_tvm_passes_and_says_what_did_not_run(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tvm'] = None")
     options = ["--rehearse", "--parts", "tests", "--only", "worked_on_paper", "--out", tmp_path]
     printed = run_python(
-        "from compile_tests.gpu.__main__ import main; main()",
+        "from devtools.gpu_check.__main__ import main; main()",
         *options,
         PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
         LFATTN_CACHE_DIR=tmp_path / "empty",

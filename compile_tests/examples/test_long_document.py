@@ -28,5 +28,5 @@ def test_roberta_reads_twice_its_trained_length(monkeypatch, capsys):
 
 def test_unreadable_text_names_the_file_and_the_fix(monkeypatch, tmp_path):
     (tmp_path / "old.txt").write_bytes("café au lait".encode("cp1252"))
-    with pytest.raises(SystemExit, match=r"old\.txt, line 1.*--encoding"):
-        demo(monkeypatch, "--text", tmp_path / "old.txt", "--encoding", "utf-8")
+    with pytest.raises(SystemExit, match=r"old\.txt can't be read.*--encoding"):
+        demo(monkeypatch, "--text", tmp_path / "old.txt")

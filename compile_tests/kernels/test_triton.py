@@ -14,6 +14,7 @@ import lfattn
 from compile_tests.support import compiler
 from compile_tests.support.interpreter import Builder, interpreted
 from compile_tests.support.tools import qkv, run_python
+from devtools import compile_matrix
 from lfattn.backends import selection
 from lfattn.backends import triton as backend
 from lfattn.core.call import QKV, Call, Masks, Upstream
@@ -43,7 +44,7 @@ def test_head_size_64_uses_tensor_cores_and_does_not_spill(arch, features, dtype
 @pytest.mark.parametrize("size, is_narrow", [(72, False), (68, True)])
 def test_a_head_size_that_8_divides_gets_wide_loads(size, is_narrow):
     for report in compiler.reports(90, compiler.variant("band", torch.bfloat16, size)).values():
-        assert ("loads two bytes at a time" in compiler.faults(90, report, True)) == is_narrow
+        assert ("loads two bytes at a time" in compile_matrix.faults(90, report, True)) == is_narrow
 
 
 @pytest.mark.sweep

@@ -1,7 +1,8 @@
-"""One examination for every type of text encoder. `census.py` runs it."""
+"""One examination for every type of text encoder. `verdicts.py` runs it."""
 
 import copy
 import inspect
+import pickle
 import tempfile
 
 import pytest
@@ -17,9 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lfattn
+from compile_tests.support.internals import Target, encoder_of, objection
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
-from lfattn.hf.patching.target import Target
-from lfattn.hf.sharding import objection
 
 # Those with a row of their own, which the tests of each text feature go through.
 TEXT_TYPES = """
@@ -76,7 +76,7 @@ class NoSquares(TorchDispatchMode):
 
 def outcome(model, inputs, real):
     """The encoder's output at real tokens, and the gradients of all weights, end to end."""
-    encoder = Target(model).encoder
+    encoder = encoder_of(model)
     result = encoder(**copy.deepcopy(inputs))
     pooled = getattr(result, "pooler_output", None)
     out = torch.cat([x.flatten() for x in (result[0][real], pooled) if x is not None])
@@ -141,18 +141,19 @@ def examine(model_type):
         )
         with MaskedSoftmax(pair_mask(real, 2, is_global), ours):
             assert distance(found, outcome(full, inputs, real)) < 1e-4
-            weights = Target(full).encoder(**copy.deepcopy(inputs), output_attentions=True)
+            weights = encoder_of(full)(**copy.deepcopy(inputs), output_attentions=True)
         if model_type not in GIVES_NO_WEIGHTS:
             check_weights(model, with_globals, real, weights)
 
-    encoder = Target(model).encoder
+    encoder = encoder_of(model)
     with torch.no_grad():
         with NoSquares(real.shape[1]):
             eager = encoder(**copy.deepcopy(with_globals))[0]
         whole, compiled = compile_whole(encoder, with_globals)
         torch.testing.assert_close(compiled, eager)
         # Only what breaks the stock model's graph may break ours.
-        assert whole or not compile_whole(Target(stock).encoder, inputs)[0]
+        assert whole or not compile_whole(encoder_of(stock), inputs)[0]
+    assert distance(outcome(pickle.loads(pickle.dumps(model)), with_globals, real), found) < 1e-6
     check_replays(model, with_globals, real, found)
     check_subclass(stock, with_globals, real, found)
     unpads = check_unpadded(stock, model, with_globals)
@@ -164,7 +165,7 @@ def examine(model_type):
     longer = copy.deepcopy(stock)
     before = copy.deepcopy(stock.state_dict())
     lfattn.patch(longer, max_length=150)
-    assert Target(copy.deepcopy(longer)).encoder(**tokens(150))[0].isfinite().all()
+    assert encoder_of(copy.deepcopy(longer))(**tokens(150))[0].isfinite().all()
     if not any(windows):
         assert distance(outcome(patched(), inputs, real), expected) < 1e-4
         check_short_documents(stock, longer)
@@ -188,7 +189,7 @@ def examine(model_type):
 
 def check_weights(model, inputs, real, expected):
     """`output_attentions=True` changes no output, and gives stock's weights at real tokens."""
-    found = Target(model).encoder(**copy.deepcopy(inputs), output_attentions=True)
+    found = encoder_of(model)(**copy.deepcopy(inputs), output_attentions=True)
     assert distance([found[0][real]], [expected[0][real]]) < 1e-4
     assert len(found.attentions) == len(expected.attentions) > 0
     for ours, theirs in zip(found.attentions, expected.attentions, strict=True):
@@ -217,8 +218,7 @@ def check_unpadded(stock, padded, inputs):
     state = Target(model).state
     assert set(sizes) == {(1, 2 * LENGTH - 9 - (state.may_pool and not state.family.banded))}
     found, expected = (
-        Target(x).encoder(**inputs, output_hidden_states=True).hidden_states
-        for x in (model, padded)
+        encoder_of(x)(**inputs, output_hidden_states=True).hidden_states for x in (model, padded)
     )
     assert distance([x[real] for x in found], [x[real] for x in expected]) < 1e-4
     return True
@@ -256,7 +256,7 @@ def check_replays(model, inputs, real, expected):
 def check_subclass(stock, inputs, real, expected):
     """A `forward` of the user's own gets its caller's arguments, and the global tokens go past."""
     model, seen = copy.deepcopy(stock), []
-    encoder = Target(model).encoder
+    encoder = encoder_of(model)
 
     class Subclass(type(encoder)):
         def forward(self, attention_mask=None, **others):
@@ -273,7 +273,7 @@ def check_subclass(stock, inputs, real, expected):
 @torch.no_grad()
 def check_inputs(stock, same, inputs):
     """`same` computes the stock model's function, so each input must mean the same to both."""
-    stock, same = Target(stock).encoder, Target(same).encoder
+    stock, same = encoder_of(stock), encoder_of(same)
     ids, names = inputs["input_ids"], inspect.signature(stock.forward).parameters
     if "position_ids" in names:
         for second in (torch.arange(3, 20), torch.arange(40, 57)):  # a new start, and a gap
@@ -290,7 +290,7 @@ def check_inputs(stock, same, inputs):
 
 def reaches(model, length):
     try:
-        Target(copy.deepcopy(model)).encoder(**tokens(length))
+        encoder_of(copy.deepcopy(model))(**tokens(length))
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return False
     return True
@@ -306,7 +306,7 @@ def check_short_documents(stock, bare):
     padding = torch.full((1, 30), getattr(Target(stock).config, "pad_token_id", None) or 0)
     mixes = stock.config.model_type in MIXES_NEIGHBOURS
     pools_last = Target(stock).family.reads_padding
-    stock, bare = Target(stock).encoder, Target(bare).encoder
+    stock, bare = encoder_of(stock), encoder_of(bare)
     short, long = tokens(60, 1)["input_ids"], tokens(90, 1)["input_ids"]
     long[0, -1] = long[0, 0]  # or it might pass for a separator
     with torch.no_grad():

@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 import lfattn
 from compile_tests.models.sweep import NoSquares, compile_whole, distance
+from compile_tests.support.internals import Target, candidates
 from compile_tests.support.models import tiny
-from lfattn.hf.patching import examples
-from lfattn.hf.patching.target import Target
 
 # These give padded frames no attention, or none that stock's other code reads.
 SKIP_PADDING = ("wav2vec2", "sew-d", "wavlm", "parakeet_encoder")
@@ -90,7 +89,7 @@ def inputs_for(model_type, stock):
         length = values.shape[1]
         real = torch.arange(length) < torch.tensor([[length], [length * 2 // 3]])
         return {name: values, "attention_mask": real.long()}
-    for inputs, is_trained_size, _ in examples.candidates(target):
+    for inputs, is_trained_size, _ in candidates(target):
         if is_trained_size:
             inputs = {name: torch.randn(2, *inputs[name].shape[1:])}
         elif name == "input_values":  # long enough for a window to show

@@ -14,8 +14,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 import lfattn
 from compile_tests.models.test_overlap import CLOSE, SERVED
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import saved, tiny, tokens, words
-from lfattn.hf.patching.target import Target
 
 ANY = {"max_length": "any"}
 PAPER = {"window": 64}  # with which positions run through the table, whatever its length
@@ -31,7 +31,7 @@ def pickled(model):
 
 
 def encoded(model, inputs):
-    return Target(model).encoder(**inputs)[0][inputs["attention_mask"] == 1]
+    return encoder_of(model)(**inputs)[0][inputs["attention_mask"] == 1]
 
 
 @pytest.mark.sweep

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import lfattn
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import tiny, tokens
 from examples import attention_map
-from lfattn.hf.patching.target import Target
 
 
 def with_globals(length, *places):
@@ -25,7 +25,7 @@ def with_globals(length, *places):
 @pytest.mark.parametrize("length", [37, 48])
 def test_longformers_are_banded_as_stock(model_type, places, length):
     stock = tiny(model_type)
-    encoders = [Target(x).encoder for x in (lfattn.patch(copy.deepcopy(stock)), stock)]
+    encoders = [encoder_of(x) for x in (lfattn.patch(copy.deepcopy(stock)), stock)]
     inputs = with_globals(length, *places) | {"output_attentions": True}
     found, expected = (x(**inputs) for x in encoders)
     real = inputs["attention_mask"].bool()
@@ -38,7 +38,7 @@ def test_longformers_are_banded_as_stock(model_type, places, length):
 @pytest.mark.parametrize("model_type", ["longformer", "bert", "t5"])
 def test_asking_changes_no_output_or_gradient(model_type):
     options = {"window": 6, "dilation": [1, 1, 2, 3], "global_projections": True, "unpad": True}
-    model = Target(lfattn.patch(tiny(model_type), **options)).encoder.double().train()
+    model = encoder_of(lfattn.patch(tiny(model_type), **options)).double().train()
     inputs = with_globals(50, [0, 2, 30], [11]) | {"seq_idx": (torch.arange(50) // 27).repeat(2, 1)}
     del inputs["attention_mask"]  # dropout follows the padded shape
     weights, runs = [x for name, x in model.named_parameters() if "pooler" not in name], []

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import lfattn
 from compile_tests.models import sweep
 from compile_tests.models.test_answers import CLOSE, encode
+from compile_tests.support.internals import Target
 from compile_tests.support.models import pair_mask, saved, tiny
-from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
 
 

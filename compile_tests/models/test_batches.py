@@ -14,8 +14,8 @@ from transformers import (
 
 import lfattn
 from compile_tests.models.test_overlap import CLOSE, SERVED
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.patching.target import Target
 
 LENGTHS = (20, 400, 66, 23, 150)
 
@@ -38,7 +38,7 @@ def flops(run):
 @pytest.mark.parametrize("model_type", ["bert", *(x for x in SERVED if x != "bert")])
 @torch.no_grad()
 def test_every_type_gives_each_text_its_own_outputs(model_type):
-    model = Target(lfattn.patch(tiny(model_type))).encoder
+    model = encoder_of(lfattn.patch(tiny(model_type)))
     inputs, rows = batch(model, (30, 400, 150))
     found = model(**inputs, output_hidden_states=True)
     assert {x.shape[:2] for x in (found[0], *found.hidden_states)} == {(3, 400)}

@@ -13,15 +13,13 @@ from safetensors.torch import load_file, save_file
 from transformers import BertModel
 
 import lfattn
-from lfattn.hf.patching.entries import FORMAT_VERSION
 from lfattn.tools import cli
 
 FOLDER = Path(__file__).parent / "checkpoints"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_every_format_loads_whole(version):
-    folder = FOLDER / f"format-{version}"
+@pytest.mark.parametrize("folder", sorted(FOLDER.glob("format-*")), ids=lambda x: x.name)
+def test_every_format_loads_whole(folder):
     model, report = lfattn.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     expected = load_file(folder / "expected.safetensors")

@@ -14,7 +14,7 @@ import lfattn
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import backends_used
 from examples.long_document import default_text
-from lfattn.hf.attention import fast_paths, patched_layer
+from lfattn.backends import selection
 from lfattn.tools.cli import main
 
 ROBERTA, MPNET = "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"
@@ -56,14 +56,13 @@ def trainer(model, tokenizer, folder):
 
 @pytest.fixture
 def global_counts(monkeypatch):
-    counts, right = set(), patched_layer.compute
+    def watch(call, *args, forward=selection.forward):
+        if call.masks.global_attention_mask is not None:
+            counts.update(call.masks.global_attention_mask.sum(1).tolist())
+        return forward(call, *args)
 
-    def watch(call):
-        counts.update(call.masks.global_attention_mask.sum(1).tolist())
-        return right(call)
-
-    for module in (patched_layer, fast_paths):
-        monkeypatch.setattr(module, "compute", watch)
+    counts = set()
+    monkeypatch.setattr(selection, "forward", watch)
     return counts
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedMode
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import lfattn
+from compile_tests.support.internals import as_in_a_new_process
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.families import relative_bias
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -219,8 +219,8 @@ def test_a_model_built_around_a_patched_encoder_is_saved_with_the_patch(tmp_path
     assert_close(lfattn.from_pretrained(tmp_path).encoder(**inputs)[0], model.encoder(**inputs)[0])
 
 
-def test_mpnet_trains_after_its_first_call_was_in_inference_mode():
-    relative_bias._kept_buckets.cache_clear()
+def test_mpnet_trains_after_its_first_call_was_in_inference_mode(monkeypatch):
+    as_in_a_new_process(monkeypatch)
     stock, inputs = tiny("mpnet"), tokens(12)
     model = lfattn.patch(tiny("mpnet"))
     with torch.inference_mode():

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import lfattn
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import tiny, tokens
 from compile_tests.support.tools import traced
-from lfattn.hf.patching.target import Target
 from lfattn.ops import global_rows
 
 LENGTH, LIMIT = 50, 8  # the tiny models' head size
@@ -24,7 +24,7 @@ def encoder_with_projections(model_type, **options):
     for name, weight in model.named_parameters():
         if "_global" in name:
             nn.init.normal_(weight, std=0.25)
-    return Target(model).encoder.double()
+    return encoder_of(model).double()
 
 
 def unfolded(model):

@@ -10,8 +10,6 @@ from transformers import AutoModelForCTC
 import lfattn
 from benchmarks.memory import peak_of
 from compile_tests.support.models import tiny
-from lfattn.hf.forward import waveforms
-from lfattn.hf.surgery import subclass
 
 WAVES = """wav2vec2 data2vec-audio hubert omniasr_ctc sew sew-d unispeech unispeech-sat
     wav2vec2-conformer wavlm"""
@@ -84,8 +82,9 @@ def test_a_hook_sees_the_whole_recording():
     assert seen == [650_000]
 
 
+@torch.no_grad()
 def test_a_pickle_keeps_the_slices_and_unpatch_ends_them():
-    model = patched("wav2vec2")
+    model, samples = patched("wav2vec2", **WIDE), torch.randn(1, 16_000 * 60)
     part = pickle.loads(pickle.dumps(model.wav2vec2.feature_extractor))
-    assert subclass.arounds(part) == {waveforms.in_slices}
-    assert not any(map(subclass.is_extended, lfattn.unpatch(model).modules()))
+    stock = lfattn.unpatch(model).wav2vec2.feature_extractor
+    assert peak_of(lambda: part(samples), "cpu") < peak_of(lambda: stock(samples), "cpu") / 4

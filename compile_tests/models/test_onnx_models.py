@@ -11,9 +11,9 @@ from transformers import (
 )
 
 import lfattn
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import saved, tiny, tokens, words
 from compile_tests.support.runtimes import RUNTIMES, onnx_runtime, optimized
-from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
 
 
@@ -64,7 +64,7 @@ def swept(*values):
 )
 @torch.no_grad()
 def test_export(model_type, options, names, tmp_path):
-    model = Target(lfattn.patch(tiny(model_type), **{"max_length": 400} | options)).encoder
+    model = encoder_of(lfattn.patch(tiny(model_type), **{"max_length": 400} | options))
     traced, path = example(names, 2, 40, 2), tmp_path / "model.onnx"
     shapes = {name: {0: "batch", 1: "length"} for name in traced}
     torch.onnx.export(model, (), path, kwargs=traced, dynamic_shapes=shapes)

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import lfattn
 from compile_tests.models import sweep
+from compile_tests.support.internals import Target, encoder_of
 from compile_tests.support.models import ends, saved, tiny, tokens
 from examples.question_answering import scores
-from lfattn.hf.patching.target import Target
 from lfattn.tools import cli
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -54,7 +54,7 @@ def by_hand(plain, ids, is_global, period, overlap, after=(), **options):
 def pair(stock, period=24, overlap=6, **options):
     options = {"window": 8, "max_length": 200, "trained_length": period} | options
     models = (lfattn.patch(copy.deepcopy(stock), overlap=x, **options) for x in (overlap, 0))
-    return [Target(x).encoder for x in models]
+    return [encoder_of(x) for x in models]
 
 
 @pytest.mark.sweep
@@ -216,7 +216,7 @@ def test_longformers_banded_weights():
 )
 def test_one_graph_serves_every_length_and_question(model_type, backend, options):
     options = {"trained_length": 24, "max_length": "any"} | options
-    model = Target(lfattn.patch(tiny(model_type), **options)).encoder
+    model = encoder_of(lfattn.patch(tiny(model_type), **options))
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
 
     def example(length, question):

@@ -18,10 +18,9 @@ from transformers import (
 
 import lfattn
 from benchmarks.memory import peak_of
+from compile_tests.support.internals import FAMILIES
 from compile_tests.support.models import ends, pair_mask, tiny, tokens
 from compile_tests.support.tools import backends_used, run_python
-from lfattn.hf.families.table import FAMILIES
-from lfattn.hf.surgery import subclass
 
 every_type = pytest.mark.parametrize(
     "model_type", ["albert", "bert", "distilbert", "electra", "roberta", "xlm-roberta"]
@@ -369,7 +368,7 @@ def test_patching_the_base_model_is_saved_with_its_head(tmp_path):
 
 def test_a_patched_config_builds_a_patched_model():
     model, inputs = lfattn.patch(tiny("bert"), window=4, global_projections=True), tokens(100)
-    config, kind = model.config, subclass.stock_class(type(model))
+    config, kind = model.config, type(tiny("bert"))
     as_json = type(config).from_dict(config.to_dict())
     for twin in (AutoModel.from_config(config), kind(as_json), type(model)(config=config)):
         twin.eval().load_state_dict(model.state_dict())

@@ -9,10 +9,8 @@ import torch
 from datasets.fingerprint import Hasher
 
 import lfattn
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.patching.target import Target
-from lfattn.hf.state.family import FAMILIES
-from lfattn.hf.surgery.subclass import _role_of
 
 
 def round_trip(x):
@@ -40,7 +38,7 @@ def test_one_function_of_ours(model_type, options, tmp_path):
     model, inputs = lfattn.from_pretrained(tmp_path), tokens(90)
     again, names = round_trip(model)
     assert names == {"lfattn.hf.restore"}
-    assert torch.equal(*(Target(x).encoder(**inputs)[0] for x in (again, model)))
+    assert torch.equal(*(encoder_of(x)(**inputs)[0] for x in (again, model)))
 
 
 def test_a_prompt():
@@ -52,21 +50,11 @@ def test_a_prompt():
     assert torch.equal(again(**inputs)[0], model(**inputs)[0])
 
 
-def test_every_function_of_a_family_has_a_word():
-    for family in FAMILIES.values():
-        for around in (
-            family.forward,
-            family.table and family.table.forward,
-            *family.methods.values(),
-        ):
-            assert around is None or _role_of(around, object)
-
-
 @pytest.mark.parametrize("model_type", ["bert", "t5"])
 def test_parts_pickle_and_have_fingerprints_that_follow_the_patch(model_type):
     def parts(window):
         model = lfattn.patch(tiny(model_type), window=window, max_length=100)
-        encoder = Target(model).encoder
+        encoder = encoder_of(model)
         return (
             model,
             model.forward,

@@ -3,7 +3,6 @@
 Never regenerate a folder in `checkpoints`: users have files like it. Add one for each release.
 """
 
-import dataclasses
 import json
 import pkgutil
 import sys
@@ -17,10 +16,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import lfattn
 from compile_tests.models.sweep import IS_OLDER
-from compile_tests.support.models import words
-from lfattn.hf.patching.entries import FORMAT_VERSION
-from lfattn.hf.state.settings import Settings
-from lfattn.hf.storage import formats
+from compile_tests.support.models import tiny, words
 
 pytestmark = pytest.mark.filterwarnings("ignore:A text of .* tokens was cut")
 
@@ -180,17 +176,15 @@ def test_every_name_that_a_pickle_may_hold():
     """Of all families, where the stored pickles are of a few."""
     names = [x for file in STORED.glob("*/pickled-names.txt") for x in file.read_text().split()]
     assert names
+    assert lfattn.patch  # which imports what any such pickle imports first
     assert all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 def test_a_new_setting_needs_a_new_format():
-    """And so leaves the released formats' fields as they are."""
-    written = {field.name for field in dataclasses.fields(Settings)} | {"depth"}
-    assert formats.FIELDS[FORMAT_VERSION] == written
-    entry = json.loads((STORED / "release-8d3167e/bert-bare/config.json").read_text())["lfattn"]
-    assert formats.FIELDS[2] == entry.keys() - {"format_version"}
-    entry = json.loads((STORED / "release-2550255/bert-bare/config.json").read_text())["lfattn"]
-    assert formats.FIELDS[3] == entry.keys() - {"format_version"}
+    """And each format needs a folder, which `test_every_format_loads_whole` opens."""
+    entry = lfattn.patch(tiny("bert")).config.to_dict()["lfattn"]
+    stored = STORED / f"format-{entry['format_version']}" / "config.json"
+    assert entry.keys() == json.loads(stored.read_text())["lfattn"].keys()
 
 
 @pytest.mark.parametrize(

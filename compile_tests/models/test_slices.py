@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import lfattn
 from benchmarks.memory import peak_of
+from compile_tests.support.internals import as_in_a_new_process
 from compile_tests.support.models import tiny, tokens
-from lfattn.hf.surgery import subclass
 
 LENGTH, WIDE = 2311, 48  # a prime, and the tiny models' feed-forward
 
@@ -221,8 +221,7 @@ def test_a_method_that_was_wrapped_on_its_class_runs_on_every_token(monkeypatch,
         return out - out.mean(1, keepdim=True)
 
     monkeypatch.setattr(cls, name, centred)
-    uncached = subclass._subclass.__wrapped__  # as in a new process
-    monkeypatch.setattr(subclass, "_subclass", uncached)
+    as_in_a_new_process(monkeypatch)
     for model in (patched(), pickle.loads(stored)):
         assert_close(run(model, inputs)[0], model(**inputs)[0])
 

@@ -4,21 +4,21 @@ import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
 import lfattn
-from compile_tests.models import census, sweep, sweep_media
-from lfattn.hf.attention import patched_layer
+from compile_tests.models import sweep, sweep_media, verdicts
+from compile_tests.support.tools import OnEachCall
 
-DOCUMENTED = census.documented()
-SERVED = [name for name in census.TYPES if isinstance(DOCUMENTED.get(name), list)]
+DOCUMENTED = verdicts.documented()
+SERVED = [name for name in verdicts.TYPES if isinstance(DOCUMENTED.get(name), list)]
 
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:window .* is wider")
 @pytest.mark.parametrize("model_type", SERVED)
 def test_served(model_type):
-    documented, found = DOCUMENTED[model_type], census.verdict(model_type)
-    if census.IS_PAGES_RELEASE or model_type in census.FAMILIES:
+    documented, found = DOCUMENTED[model_type], verdicts.verdict(model_type)
+    if verdicts.IS_PAGES_RELEASE or model_type in verdicts.FAMILIES:
         assert isinstance(found, list), found
-    if census.IS_PAGES_RELEASE:
+    if verdicts.IS_PAGES_RELEASE:
         assert found == documented
     elif (
         model_type in sweep.TEXT_TYPES
@@ -30,10 +30,10 @@ def test_served(model_type):
 @pytest.mark.parametrize("share", range(8))
 def test_the_others(share):
     """Another release of transformers has other code, so there only our own refusals are held."""
-    others = [name for name in census.TYPES if name not in SERVED][share::8]
-    if not census.IS_PAGES_RELEASE:
-        others = [name for name in others if name in census.REFUSED]
-    found = {name: census.verdict(name) for name in others}
+    others = [name for name in verdicts.TYPES if name not in SERVED][share::8]
+    if not verdicts.IS_PAGES_RELEASE:
+        others = [name for name in others if name in verdicts.REFUSED]
+    found = {name: verdicts.verdict(name) for name in others}
     assert found == {name: DOCUMENTED.get(name) for name in others}
 
 
@@ -45,23 +45,22 @@ def test_the_page_covers_speech():
 @pytest.mark.parametrize("model_type", ["bert", "t5", "xlm", "llama", "hubert", "wavlm"])
 @pytest.mark.parametrize("lost", ["attention_mask", "global_attention_mask", "query"])
 def test_the_sweep_fails_when_attention_is_broken(monkeypatch, model_type, lost):
-    right, patch = patched_layer.compute, lfattn.patch
+    patch, patching = lfattn.patch, []
 
     def unsuspecting(*arguments, **options):
         """Or the trial run would refuse the model before the sweep saw it."""
-        with monkeypatch.context() as mended:
-            mended.setattr(patched_layer, "compute", right)
-            return patch(*arguments, **options)
+        patching.append(True)
+        model = patch(*arguments, **options)
+        patching.clear()
+        return model
 
-    def broken(call):
-        if lost == "query":
-            return right(call._replace(qkv=call.qkv._replace(query=0 * call.qkv.query)))
+    def broken(given):
         names = [lost, "key_mask"] if lost == "attention_mask" else [lost]
-        return right(call._replace(masks=call.masks._replace(**dict.fromkeys(names))))
+        wrong = {"query": 0 * given["query"]} if lost == "query" else dict.fromkeys(names)
+        return None if patching else wrong
 
-    monkeypatch.setattr(patched_layer, "compute", broken)
     monkeypatch.setattr(lfattn, "patch", unsuspecting)
-    with pytest.raises(AssertionError):
+    with OnEachCall(broken), pytest.raises(AssertionError):
         (sweep_media if model_type in ("hubert", "wavlm") else sweep).examine(model_type)
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import lfattn
+from compile_tests.support.internals import without_torchs_switch
 from compile_tests.support.models import ends
-from lfattn.hf import torch_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested.tensor|mismatched)")
 PADDING = torch.arange(40) >= torch.tensor([[40], [33]])
@@ -135,7 +135,9 @@ def test_a_subclass_is_served_only_if_it_calls_its_attention():
         lfattn.patch(Rotary(32, 4), window=4)
 
 
-def test_a_torch_that_ignores_the_switch_is_an_error(monkeypatch):
-    monkeypatch.setattr(torch_encoder, "_LAYER_SWITCH", "renamed")
-    with pytest.raises(RuntimeError, match=r"would skip lfattn's attention. This is torch"):
+def test_a_torch_that_ignores_the_switch_is_an_error():
+    with (
+        without_torchs_switch(),
+        pytest.raises(RuntimeError, match=r"would skip lfattn's attention. This is torch"),
+    ):
         lfattn.patch(encoder(), window=4)

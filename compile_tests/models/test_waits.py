@@ -10,10 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import lfattn
+from compile_tests.support.internals import encoder_of
 from compile_tests.support.models import tiny, tokens
 from lfattn.backends.common import capture
-from lfattn.hf.attention import fast_paths
-from lfattn.hf.patching.target import Target
+from lfattn.ops import global_rows
 
 READS = {"item", "tolist", "nonzero", "__bool__", "__int__", "__index__", "__float__", "equal"}
 
@@ -38,7 +38,7 @@ def waits(model, inputs):
 def _gpu(monkeypatch):
     monkeypatch.setattr(capture, "DEVICES", ("cpu",))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(fast_paths.global_rows, "most_in_an_example", lambda masks: 99)  # CPU only
+    monkeypatch.setattr(global_rows, "most_in_an_example", lambda masks: 99)  # CPU only
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 4}], ids=["bare", "window"])
@@ -52,7 +52,7 @@ def _gpu(monkeypatch):
 def test_no_more_than_stock(model_type, implementation, options):
     stock = tiny(model_type, implementation=implementation)
     model = lfattn.patch(copy.deepcopy(stock), **options)
-    stock, model = Target(stock).encoder, Target(model).encoder
+    stock, model = encoder_of(stock), encoder_of(model)
     ids, mask = tokens().values()
     positions = {} if model_type == "t5" else {"position_ids": torch.arange(2, 42).repeat(2, 1)}
     for more in (

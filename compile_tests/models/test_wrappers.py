@@ -14,8 +14,6 @@ import lfattn
 from compile_tests.models.test_saving import assert_same, reloaded
 from compile_tests.support.models import tiny, tiny_config, tokens, word_tokenizer
 from compile_tests.support.tools import run_python
-from lfattn.hf.limits import tokenizers
-from lfattn.hf.surgery import subclass
 
 
 @pytest.mark.sweep
@@ -114,15 +112,9 @@ def test_a_seq2seq_encoders_table_of_another_length(tmp_path):
 
 
 @pytest.mark.parametrize("was_patched", [False, True])
-@pytest.mark.parametrize(
-    "owner, name, error",
-    [
-        (subclass, "extend", KeyboardInterrupt),
-        (nn.Module, "add_module", torch.OutOfMemoryError),
-        (tokenizers, "lengthen", KeyboardInterrupt),
-    ],
-)
-def test_a_patch_that_fails_half_way_changes_nothing(was_patched, owner, name, error):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("step", ["adding weights", "the tokenizer"])
+def test_a_patch_that_fails_half_way_changes_nothing(was_patched, step, error):
     model, inputs, tokenizer = tiny("roberta"), tokens(), word_tokenizer(model_max_length=64)
     if was_patched:
         lfattn.patch(model, window=8, max_length=70)
@@ -138,11 +130,18 @@ def test_a_patch_that_fails_half_way_changes_nothing(was_patched, owner, name, e
             kinds,
         )
 
+    def add_module(module, *args, add=nn.Module.add_module):
+        if module is model.encoder.layer[1].attention.self:  # and not in the trial run's copy
+            raise error
+        add(module, *args)
+
+    faults = {
+        "adding weights": mock.patch.object(nn.Module, "add_module", add_module),
+        "the tokenizer": mock.patch.object(
+            type(tokenizer), "backend_tokenizer", mock.Mock(**{"no_padding.side_effect": error})
+        ),
+    }
     before = state()
-    with (
-        mock.patch("lfattn.hf.patching.probe.verify_options"),  # so the fault meets the real model
-        mock.patch.object(owner, name, side_effect=error),
-        pytest.raises(error),
-    ):
+    with faults[step], pytest.raises(error):
         lfattn.patch(model, window=2, max_length=200, global_projections=True, tokenizer=tokenizer)
     assert (state(), tokenizer.model_max_length) == (before, 64)

@@ -1,15 +1,10 @@
-"""Compiles the real Triton launch path for a GPU that isn't there, and reads the result.
-
-Run as a module, it prints the whole matrix: `make compile-matrix`.
-"""
+"""Compiles the real Triton launch path for a GPU that isn't there, and reads the result."""
 
 import collections
 import contextlib
 import dataclasses
-import itertools
 import re
 import subprocess
-import sys
 import tempfile
 from typing import NamedTuple
 from unittest import mock
@@ -21,7 +16,6 @@ from triton.runtime.jit import JITFunction
 
 from compile_tests.support.plans import own_plans
 from lfattn.backends import triton as backend
-from lfattn.core.table import format_table
 from lfattn.kernels.triton import launch
 from lfattn.tools.selftest import Case, Sample
 
@@ -53,9 +47,6 @@ FEATURES = {
         through_lse=True,
     ),
 }
-# Real models' variants in bfloat16, as (features, head size). Their loops must be at their best.
-REAL = [("model", size) for size in (32, 64, 72, 80)] + [("padded", 64), ("training", 64)]
-REAL += [("decoder", size) for size in (64, 128, 256)]
 
 
 class Report(NamedTuple):
@@ -133,37 +124,3 @@ def report(kernel):
     counts = (number("REG", usage), number("STACK", usage))
     narrow = len(re.findall(r"\bLDG\S*\.[US]16", sass))
     return Report(kernel.metadata.shared, *counts, len(products), narrow, reloads, sizes)
-
-
-def faults(arch, found, is_real):
-    if found.shared > SHARED_MEMORY[arch]:
-        yield "needs more shared memory than its GPU has"
-    if is_real and found.narrow_loads:
-        yield "loads two bytes at a time"
-    if is_real and any(found.reloads):
-        yield "spills within a loop"
-
-
-def main():
-    real = [(name, torch.bfloat16, size) for name, size in REAL]
-    variants = [(name, torch.bfloat16, 64) for name in FEATURES if name != "everything"]
-    variants += [*real, ("model", torch.float16, 64)]
-    variants += itertools.product(
-        ["model", "everything"], [torch.bfloat16, torch.float32], [64, 128, 256]
-    )
-    archs = [int(x) if x.isdigit() else x for x in sys.argv[1:]] or SHARED_MEMORY
-    rows, wrong = [["GPU", "features", "dtype", "size", "kernel", *Report._fields]], []
-    for arch, chosen in itertools.product(archs, dict.fromkeys(variants)):
-        print("compiling {}, {}, size {} for {}".format(*chosen, arch), file=sys.stderr)
-        for name, found in reports(arch, variant(*chosen)).items():
-            rows.append([str(x) for x in (arch, *chosen, name, *found)])
-            wrong += [
-                f"{', '.join(rows[-1][:5])}: {x}" for x in faults(arch, found, chosen in real)
-            ]
-    print(format_table(rows))
-    if wrong:
-        sys.exit("\n".join(wrong))
-
-
-if __name__ == "__main__":
-    main()

@@ -30,6 +30,21 @@ def backends_used():
     names += [e.name.removeprefix(prefix) for e in profile.events() if e.name.startswith(prefix)]
 
 
+class OnEachCall(torch.overrides.TorchFunctionMode):
+    """`change` gets the op's arguments by name, and may return some to replace them."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.ops.lfattn.sliding_window.default:
+            return function(*args, **kwargs or {})
+        given = {x.name: x.default_value for x in function._schema.arguments}
+        given |= dict(zip(given, args, strict=False)) | (kwargs or {})
+        return function(*(given | (self.change(given) or {})).values())
+
+
 def traced(model, example):
     """By `torch.jit.trace`, or on releases of torch without it, by its successor."""
     if hasattr(torch.jit, "trace"):

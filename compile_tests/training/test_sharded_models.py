@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import lfattn
-from compile_tests.models import census
+from compile_tests.models import verdicts
 from compile_tests.support.models import saved, tiny, tokens, words
 from compile_tests.support.ranks import on_ranks
 from examples import sequence_parallel
@@ -64,15 +64,15 @@ def test_every_type_is_right_or_refused():
 
 
 def every_type():
-    mesh, rows, column = line(), census.documented(), census.TEXT.index("shard_sequence")
-    served = [(x, None) for x in census.TYPES if rows.get(x, [])[column:] == ["yes"]]
+    mesh, rows, column = line(), verdicts.documented(), verdicts.TEXT.index("shard_sequence")
+    served = [(x, None) for x in verdicts.TYPES if rows.get(x, [])[column:] == ["yes"]]
     assert len(served) > 25
     encoders = [(x, transformers.AutoModelForTextEncoding) for x in ("t5", "mt5", "umt5")]
     for model_type, auto in served + encoders:
         model = lfattn.patch(tiny(model_type, auto), window=4, max_length=1)
         compare_encoder(model, tokens(37), mesh)
     refused = ("bart", "roformer", "mobilebert", "tapas", "tipsv2_text_model", "vit", "llama")
-    for model_type in (x for x in refused if x in census.TYPES):
+    for model_type in (x for x in refused if x in verdicts.TYPES):
         with pytest.raises(lfattn.UnsupportedModelError, match="can't shard the sequence"):
             lfattn.shard_sequence(lfattn.patch(tiny(model_type)), mesh)
 

@@ -49,7 +49,7 @@ def test_random_positions_replace_the_new_rows_only(files):
 def test_masks_are_filled_in_where_they_stand(tmp_path):
     filler = "The road runs north along the river, past farms and low hills. " * 50
     lines = ["The capital of France is <mask>.", filler, f"{filler}Thank you very <mask>!"]
-    (tmp_path / "new").write_text("\r\n".join(lines), "utf-16")
+    (tmp_path / "new").write_text("\r\n".join(lines), "utf-8-sig")
     options = ["--model", "distilbert/distilroberta-base", "--length", 600, "--predict"]
     evaluation = ["--eval", tmp_path / "new", "--eval-tokens", 50, "--eval-strategy", "steps"]
     run(masked_lm, *evaluation, *options, tmp_path / "new", tmp_path / "found")

@@ -14,17 +14,17 @@ import lfattn
 from compile_tests.support.recipes import lines_of, run, write
 from examples import question_answering
 from examples.question_answering import files as questions
-from lfattn.hf.attention import patched_layer
+from lfattn.backends import selection
 
 
 @pytest.mark.parametrize("how", [["--window", 16], ["--stock", "--length", 200, "--overlap", 40]])
 def test_question_answering_learns(files, tmp_path, how, monkeypatch):
-    def watch(call):
+    def watch(call, *args, forward=selection.forward):
         counts.update(call.masks.global_attention_mask.sum(1).tolist())
-        return compute(call)
+        return forward(call, *args)
 
-    counts, compute = set(), patched_layer.compute
-    monkeypatch.setattr(patched_layer, "compute", watch)
+    counts = set()
+    monkeypatch.setattr(selection, "forward", watch)
     rows = [
         {"question": "Which?", "context": f"{'and so ' * at}a  red café {'on ' * (300 - at)}"}
         for at in range(0, 300, 25)

@@ -80,7 +80,8 @@ def holders_of(*modules: nn.Module, within: nn.Module | None = None) -> list[nn.
     # The search is slow, and a module that no dictionary refers to is no module's child.
     if any(isinstance(x, dict) for x in gc.get_referrers(*modules)):
         candidates += [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-    holders, wanted = {}, set(map(id, modules))
+    holders: dict[int, nn.Module] = {}
+    wanted = set(map(id, modules))
     for x in candidates:
         with contextlib.suppress(AttributeError):  # of one that is still being built
             holders |= {id(x): x for child in nn.Module.children(x) if id(child) in wanted}

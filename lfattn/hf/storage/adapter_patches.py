@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from torch import nn
 
@@ -138,7 +137,7 @@ def _listing(model: nn.Module, names: Collection[str], going: Collection[str]) -
     vars(model)[OTHER_PATCHES] = {name: x for name, x in staying.items() if differ(x, now)}
 
 
-def _pattern(entry: Any) -> Any:
+def _pattern(entry: object) -> object:
     if not isinstance(entry, dict):
         return entry
     return {name: _pattern(x) for name, x in entry.items() if name not in _ASIDE}

@@ -6,6 +6,7 @@ If such a part has looked at the scope, that opens again around each of the call
 
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node, disable_saved_tensors_hooks
@@ -79,8 +80,9 @@ class Slot(threading.local):
 
         for node in nodes:
             # An earlier call keeps its nodes, also if its output got here by no argument.
-            if (id(self), "lfattn") not in node.metadata:
-                node.metadata[id(self), "lfattn"] = True
+            marks: Any = node.metadata
+            if ("lfattn", id(self)) not in marks:
+                marks["lfattn", id(self)] = True
                 node.register_prehook(enter)
                 node.register_hook(leave)
 

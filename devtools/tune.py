@@ -11,7 +11,8 @@ import multiprocessing
 import os
 import sys
 import time
-from typing import NamedTuple, get_args
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, get_args
 from unittest import mock
 
 import torch
@@ -28,6 +29,7 @@ from lfattn.core.table import format_table
 from lfattn.kernels.triton import launch
 from lfattn.kernels.triton.tiles import Kernel, Tiles, tiles_for
 
+Arch = int | str
 KERNELS = get_args(Kernel)
 COMPILE_SECONDS, ALL_SECONDS = 200, 280
 MARGIN = 1.02  # a candidate must win by more than noise to replace today's tiles
@@ -39,27 +41,27 @@ class Candidate(NamedTuple):
     tiles: Tiles
 
     @property
-    def which(self):
+    def which(self) -> str:
         return "forward" if self.kernel == "forward" else "training"
 
     @contextlib.contextmanager
-    def in_use(self, arch):
-        def choose(kernel, *_):
+    def in_use(self, arch: Arch) -> Iterator[None]:
+        def choose(kernel: Kernel, *_: object) -> Tiles:
             return self.tiles if kernel == self.kernel else current(kernel, arch)
 
         with own_plans(), mock.patch.object(launch, "tiles_for", choose), use_backend("triton"):
             yield
 
 
-def current(kernel, arch):
+def current(kernel: Kernel, arch: Arch) -> Tiles:
     """For half precision and head size 64, which `tiles.py` has a table for."""
     return tiles_for(kernel, arch, 2, 64)
 
 
-def candidates(arch):
+def candidates(arch: Arch) -> list[Candidate]:
     """Today's tiles first, then those that differ least from them, in case time runs out."""
     # With 168 registers each, three programs of four warps fit on an NVIDIA multiprocessor.
-    shapes = [(64, 4, None), (128, 4, None), (128, 8, None)]
+    shapes: list[tuple[int, int, int | None]] = [(64, 4, None), (128, 4, None), (128, 8, None)]
     shapes += [] if isinstance(arch, str) else [(64, 4, 168)]
     ranked = []
     for kernel in KERNELS:
@@ -77,7 +79,7 @@ def candidates(arch):
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def compile_one(job):
+def compile_one(job: tuple[Candidate, Arch, Workload]) -> tuple[Candidate, Any]:
     """In a worker, with no GPU. Sizes are run-time values, so a small input gives the same code."""
     candidate, arch, workload = job
     small = workload.but(device="cpu", batch=1, length=4 * workload.window)
@@ -90,7 +92,9 @@ def compile_one(job):
         return candidate, f"{type(error).__name__}: {str(error)[:100]}"
 
 
-def compile_all(field, arch, workload, workers, deadline):
+def compile_all(
+    field: list[Candidate], arch: Arch, workload: Workload, workers: int, deadline: float
+) -> dict[Candidate, Any]:
     """Each candidate that compiled in time, and its report."""
     reports = {}
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
@@ -105,7 +109,9 @@ def compile_all(field, arch, workload, workers, deadline):
     return {x: reports[x] for x in field if x in reports}
 
 
-def time_all(field, arch, workload, rounds, deadline):
+def time_all(
+    field: Iterable[Candidate], arch: Arch, workload: Workload, rounds: int, deadline: float
+) -> tuple[dict[Candidate, float], list[Candidate]]:
     """The best seconds of each candidate that fits the GPU and is right, and the wrong ones."""
     steps = race.steps(ours("triton"), workload)
     with use_backend("chunks"):
@@ -131,16 +137,16 @@ def time_all(field, arch, workload, rounds, deadline):
     return seconds, wrong
 
 
-def winner(kernel, arch, seconds):
+def winner(kernel: Kernel, arch: Arch, seconds: dict[Candidate, float]) -> Tiles:
     today = Candidate(kernel, current(kernel, arch))
     own = [x for x in seconds if x.kernel == kernel]
     return min(own, key=lambda x: seconds[x] / (MARGIN if x == today else 1), default=today).tiles
 
 
-def entry(arch, seconds):
+def entry(arch: Arch, seconds: dict[Candidate, float]) -> str:
     """Python source, for `_MOST_USED`."""
 
-    def source(tiles):
+    def source(tiles: Tiles) -> str:
         cap = f", max_registers={tiles.max_registers}" if tiles.max_registers else ""
         return f"Tiles({', '.join(map(str, tiles[:-1]))}{cap})"
 
@@ -148,10 +154,10 @@ def entry(arch, seconds):
     return "\n".join([f"    {arch!r}: {{".replace("'", '"'), *lines, "    },"])
 
 
-def table(arch, seconds, reports):
+def table(arch: Arch, seconds: dict[Candidate, float], reports: dict[Candidate, Any]) -> str:
     rows = [["kernel", *Tiles._fields, "registers", "spilled", "shared", "us for the pass", ""]]
     for kernel in KERNELS:
-        ranked = sorted((x for x in seconds if x.kernel == kernel), key=seconds.get)
+        ranked = sorted((x for x in seconds if x.kernel == kernel), key=seconds.__getitem__)
         for rank, x in enumerate(ranked):
             is_current, report = x.tiles == current(kernel, arch), reports[x]
             if rank < SHOWN or is_current:
@@ -161,7 +167,7 @@ def table(arch, seconds, reports):
     return format_table(rows)
 
 
-def main():
+def main() -> None:
     start = time.monotonic()
     os.environ["LFATTN_VERIFY"] = "0"  # a verdict must not come from a candidate's tiles
     parser = argparse.ArgumentParser(prog="make gpu-tune ARGS=", description=__doc__)

@@ -1,11 +1,6 @@
-"""What `patch` makes of every encoder type in transformers. `make models` writes the page."""
+"""What `patch` makes of every encoder type in transformers. The page must say the same."""
 
-import collections
-import concurrent.futures
-import multiprocessing
 import re
-import sys
-import warnings
 
 import torch
 import transformers
@@ -13,11 +8,10 @@ from transformers.models.auto import modeling_auto
 
 import lfattn
 from compile_tests.models import sweep, sweep_media
+from compile_tests.support.internals import FAMILIES, REFUSED, DecoderError, Target, encoder_of
 from compile_tests.support.models import TWO_WAY, builder, tiny, tiny_config
 from compile_tests.support.tools import ROOT
 from lfattn.core.nested import each
-from lfattn.hf.families.table import FAMILIES, REFUSED
-from lfattn.hf.patching.target import DecoderError, Target
 
 PAGE = ROOT / "docs" / "models.md"
 # The fields of a verdict. The page has a row for each set of answers, with its types at the end.
@@ -34,7 +28,7 @@ _WRAPPERS = {"rag", "speech-encoder-decoder"}  # which go by the encoder that th
 TYPES = sorted(set(transformers.CONFIG_MAPPING.keys()) - _GENERATORS - _WRAPPERS)
 IS_PAGES_RELEASE = f"transformers {transformers.__version__}" in PAGE.read_text()
 _MOST_WEIGHTS = 2e7
-_TABLE = r"(?m)((?:^\|.*\n)+)"
+TABLE = r"(?m)((?:^\|.*\n)+)"
 
 
 def verdict(model_type):
@@ -64,7 +58,7 @@ def verdict(model_type):
     try:  # without weights, which is enough for most refusals
         with torch.device("meta"):
             model = build(transformers.CONFIG_MAPPING[model_type]()).eval()
-        Target(model).encoder.register_forward_pre_hook(
+        encoder_of(model).register_forward_pre_hook(
             lambda _, *given: each(lambda x: x.to("meta"), given), with_kwargs=True
         )
         lfattn.patch(model)
@@ -86,13 +80,13 @@ def _reason(error):
     return None if isinstance(error, DecoderError) else reason[0].upper() + reason[1:]
 
 
-def _header(fields):
+def header(fields):
     return f"| {' | '.join([*fields[1:], fields[0]])} |\n"
 
 
 def read_table(fields):
     """The rows of the page's table with these fields, each with its type first."""
-    (table,) = (x for x in re.findall(_TABLE, PAGE.read_text()) if x.startswith(_header(fields)))
+    (table,) = (x for x in re.findall(TABLE, PAGE.read_text()) if x.startswith(header(fields)))
     for line in table.splitlines()[2:]:
         *answers, types = (x.strip() for x in line.split("|")[1:-1])
         yield from ([name, *answers] for name in types.split(", "))
@@ -102,44 +96,3 @@ def documented():
     """As `verdict` gives them, by type."""
     served = {row[0]: row for fields in (TEXT, MEDIA) for row in read_table(fields)}
     return served | dict(read_table(OTHERS))
-
-
-def quieten():
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-
-
-def _quietly(model_type):
-    print(model_type, file=sys.stderr)
-    quieten()
-    torch.manual_seed(0)
-    return verdict(model_type)
-
-
-def write_table(fields, rows, rank=lambda answers: UNSEEN in answers):
-    """One line for all the types that have the same answers: by rank, then the commonest first."""
-    groups = collections.defaultdict(list)
-    for model_type, *answers in rows:
-        groups[tuple(answers)].append(model_type)
-    order = sorted(groups, key=lambda x: (rank(x), -len(groups[x]), x))
-    lines = [["---"] * len(fields), *([*x, ", ".join(groups[x])] for x in order)]
-    table = _header(fields) + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    parts = re.split(_TABLE, PAGE.read_text())
-    PAGE.write_text("".join(table if x.startswith(_header(fields)) else x for x in parts))
-
-
-def write(verdicts):
-    rows = [x if isinstance(x, list) else [name, x] for name, x in verdicts.items() if x]
-    for fields in (TEXT, MEDIA, OTHERS):
-        write_table(fields, [row for row in rows if len(row) == len(fields)])
-
-
-def main():
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
-        write(dict(zip(TYPES, pool.map(_quietly, TYPES), strict=True)))
-
-
-if __name__ == "__main__":
-    main()

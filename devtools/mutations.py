@@ -9,13 +9,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from compile_tests.support.tools import ROOT, copy_of_tree
+from compile_tests.support.tools import copy_of_tree
 
 _OP = "compile_tests/semantics/test_properties.py"
 _CONTENT, _DIRECT = "kernels/triton/content_bias.py", "kernels/triton/direct.py"
 # For each part: the tests to run, then its faults as (name, file, right code, wrong code).
-PARTS = {
+_HF = "lfattn/hf"  # any file in it
+PARTS: dict[str, Any] = {
     "dense": (
         ["compile_tests/semantics/test_specification.py"],
         ("edge off by one", "backends/dense.py", "(j - i <= right * d)", "(j - i < right * d)"),
@@ -156,35 +158,35 @@ PARTS = {
     ),
     "replays": (
         ["compile_tests/models/test_setups.py", "-k", "checkpoints_its_encoder and plain"],
-        ("no scope", "lfattn/hf/forward/encoder.py", "super().__init__(1)", "super().__init__(0)"),
+        ("no scope", _HF, "super().__init__(1)", "super().__init__(0)"),
     ),
     "answers": (
         ["compile_tests/models/test_answers.py", "-k", "repeat_below or libraries"],
         (
             "question too long",
-            "lfattn/hf/tokens/pairs.py",
+            _HF,
             "index < borders.second",
             "index <= borders.second",
         ),
-        ("question's rows reused", "lfattn/hf/tokens/positions.py", "period * 3 // 4", "0"),
+        ("question's rows reused", _HF, "period * 3 // 4", "0"),
     ),
     "batches": (
         ["compile_tests/models/test_batches.py", "-m", "not sweep"],
-        ("never split", "lfattn/hf/tokens/batches.py", "saved > overhead", "False"),
-        ("pooler reads padding", "lfattn/hf/tokens/batches.py", "= x[0], x[", "= 0, x["),
+        ("never split", _HF, "saved > overhead", "False"),
+        ("pooler reads padding", _HF, "= x[0], x[", "= 0, x["),
     ),
     "slices": (
         ["compile_tests/models/test_slices.py"],
-        ("hooks ignored", "lfattn/hf/forward/slices.py", " and is_plain(x)", ""),
+        ("hooks ignored", _HF, " and is_plain(x)", ""),
         (
             "out of order",
-            "lfattn/hf/forward/slices.py",
+            _HF,
             "place.copy_(stock.run(some))",
             "place.copy_(stock.run(some).flip(1))",
         ),
         (
             "positions counted in each slice",
-            "lfattn/hf/forward/slices.py",
+            _HF,
             'and "position_ids" not in tensors',
             "and False",
         ),
@@ -193,23 +195,23 @@ PARTS = {
         ["compile_tests/models/test_saving.py", "-k", "dropped_or_moved or old_weights"],
         (
             "layers' patterns not saved",
-            "lfattn/hf/patching/entries.py",
+            _HF,
             "in settings.layers.items()}",
             "in ()}",
         ),
-        ("old weights left", "lfattn/hf/storage/staging.py", "stale - set(new)", "set()"),
+        ("old weights left", _HF, "return stale | {", "return {"),
     ),
     "loading": (
         ["compile_tests/models/test_released.py", "-k", "saved_folder"],
         (
             "layers' patterns not loaded",
-            "lfattn/hf/storage/formats.py",
+            _HF,
             "if at < built}",
             "if at > built}",
         ),
         (
             "format 1's rule lost",
-            "lfattn/hf/storage/formats.py",
+            _HF,
             "fields |= _added_by_format_2(target)",
             'fields |= _added_by_format_2(target) | {"global_tokens": "none"}',
         ),
@@ -218,37 +220,37 @@ PARTS = {
         ["compile_tests/exact", "-m", "not sweep"],
         (
             "a strict bound read as loose",
-            "lfattn/hf/attention/mask_rules.py",
+            _HF,
             "(self - other - 1)",
             "(self - other)",
         ),
         (
             "packed documents joined",
-            "lfattn/hf/attention/window_mask.py",
+            _HF,
             "segment_ids=reading.segment_ids, ",
             "",
         ),
         (
             "a cache's padding read from its start",
-            "lfattn/hf/attention/window_mask.py",
+            _HF,
             "real[:, start:end]",
             "real[:, : end - start]",
         ),
         (
             "padding left out as a query",
-            "lfattn/hf/attention/window_mask.py",
+            _HF,
             "key_mask=real",
             "attention_mask=real",
         ),
         (
             "a change to the mask lost",
-            "lfattn/hf/attention/window_layer.py",
+            _HF,
             "mask.tensor is not None",
             "False",
         ),
         (
             "a causal mask left out for Gemma 4",
-            "lfattn/hf/attention/window_mask.py",
+            _HF,
             'plain is None and request["allow_is_causal_skip"]',
             "False",
         ),
@@ -257,31 +259,31 @@ PARTS = {
         ["compile_tests/models/test_patch.py", "-k", "not fullgraph and not compiled"],
         (
             "edge off by one",
-            "lfattn/hf/attention/patched_layer.py",
+            _HF,
             "has_globals else layer.pattern",
             "has_globals else layer.pattern._replace(right=layer.pattern.right + 1)",
         ),
         (
             "padding ignored",
-            "lfattn/hf/attention/patched_layer.py",
+            _HF,
             "masks, bias=table",
             "masks._replace(attention_mask=None), bias=table",
         ),
         (
             "last token not global",
-            "lfattn/hf/tokens/documents.py",
+            _HF,
             " | (self.index == self.end)",
             "",
         ),
         (
             "documents joined",
-            "lfattn/hf/attention/patched_layer.py",
+            _HF,
             "masks, bias=table",
             "masks._replace(segment_ids=None), bias=table",
         ),
         (
             "positions off by one",
-            "lfattn/hf/tokens/table_rows.py",
+            _HF,
             "(index - reserved) % whole",
             "(index - reserved + 1) % whole",
         ),
@@ -289,23 +291,25 @@ PARTS = {
 }
 
 
-def verdict(copy, tests, file, right, wrong):
+def verdict(copy: Path, tests: list[str], file: str, right: str, wrong: str) -> str:
     """Only a wrong value counts. A mutant that merely crashes would prove nothing."""
-    source = (ROOT / file).read_text()
-    if source.count(right) != 1:
-        return f"STALE: {file} has {right!r} {source.count(right)} times"
-    (copy / file).write_text(source.replace(right, wrong))
+    paths = [x for x in (copy / file, *(copy / file).rglob("*.py")) if x.is_file()]
+    places = [x for x in paths for _ in range(x.read_text().count(right))]
+    if len(places) != 1:
+        return f"STALE: {file} has {right!r} {len(places)} times"
+    source = places[0].read_text()
+    places[0].write_text(source.replace(right, wrong))
     environment = os.environ | {"HYPOTHESIS_PROFILE": "unshrunk", "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-m", "pytest", "-qx", "--tb=line", *tests]
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
-    (copy / file).write_text(source)
+    places[0].write_text(source)
     failed = re.search(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)
     if failed and re.search(r"AssertionError|: assert ", done.stdout):
         return f"caught by {failed[1]}"
     return "SURVIVED" if done.returncode == 0 else f"CRASHED\n{done.stdout[-1000:]}"
 
 
-def main(only=""):
+def main(only: str = "") -> None:
     verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
         copy = copy_of_tree(Path(scratch, "copy"))

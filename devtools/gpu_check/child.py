@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import signal
 import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 
-from compile_tests.gpu.ledger import FAILED, Outcome
+from devtools.gpu_check.ledger import FAILED, News, Outcome
 
 
-def news_of(step, *arguments, seconds):
+def news_of(step: Callable[..., None], *arguments: object, seconds: float) -> Iterator[News]:
     """Yields what `step(tell, *arguments)` tells. After `seconds`, ends it and all it started."""
     deadline = time.monotonic() + seconds
     if seconds <= 0:
@@ -19,6 +21,7 @@ def news_of(step, *arguments, seconds):
     process = context.Process(target=_lead, args=(step, sender, arguments))
     process.start()
     sender.close()
+    assert process.pid is not None
     try:
         while (left := deadline - time.monotonic()) > 0 and receiver.poll(left):
             if (news := receiver.recv()) is None:
@@ -33,7 +36,7 @@ def news_of(step, *arguments, seconds):
         process.join()
 
 
-def _lead(step, sender, arguments):
+def _lead(step: Callable[..., None], sender: Connection, arguments: Sequence[object]) -> None:
     os.setpgid(0, 0)
     step(sender.send, *arguments)
     sender.send(None)

@@ -3,16 +3,17 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from benchmarks import gpu, gpu_models, record, windowed
 from benchmarks.workload import Workload
-from compile_tests.gpu import steps
-from compile_tests.gpu.child import news_of
-from compile_tests.gpu.ledger import NOT_RUN, UNFINISHED, Awaited, Ledger
 from compile_tests.support.tools import ROOT
+from devtools.gpu_check import steps
+from devtools.gpu_check.child import news_of
+from devtools.gpu_check.ledger import NOT_RUN, UNFINISHED, Awaited, Ledger
 from lfattn.hf.attention.window_mask import SHORT
 
 TESTS = {
@@ -30,12 +31,12 @@ PARTS = ("tests", "sanitizer", "op", "models", "backend")
 TESTS_SHARE, WARM_UP_SHARE = 0.7, 0.4
 
 
-def benchmarks(parts, rehearse):
+def benchmarks(parts: Sequence[str], rehearse: bool) -> list[steps.Benchmark]:
     """The most telling first."""
-    base, lengths, rounds, layers = Workload("cuda", "bfloat16"), (16384, 4096), 5, 12
+    base, lengths, rounds, layers = Workload("cuda", "bfloat16"), [16384, 4096], 5, 12
     if rehearse:
         base = Workload("cpu", "bfloat16", heads=1, length=128, window=32)
-        lengths, rounds, layers = (128,), 1, 1
+        lengths, rounds, layers = [128], 1, 1
     workloads = gpu.workloads(base.but(batch=1 if rehearse else 4), lengths)
     op = [steps.OpBenchmark(workload, rounds) for workload in workloads]
     models = [steps.ModelBenchmark(name, base, rounds, layers) for name in gpu_models.MODELS]
@@ -45,11 +46,11 @@ def benchmarks(parts, rehearse):
     )
     names = list(windowed.MODELS)[: 1 if rehearse else 4]
     backend = [steps.BackendBenchmark(name, prompt, rounds, settings) for name in names]
-    in_order = (*op[:2], *backend, *models, *([] if rehearse else op[2:]))
+    in_order: list[steps.Benchmark] = [*op[:2], *backend, *models, *([] if rehearse else op[2:])]
     return [x for x in in_order if x.part in parts]
 
 
-def parse(arguments):
+def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
@@ -62,7 +63,7 @@ def parse(arguments):
     return options
 
 
-def main(arguments=None):
+def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     deadline = time.monotonic() + 60 * options.minutes
     mode, device = ("rehearsal", "cpu") if options.rehearse else ("cuda", "cuda")
@@ -70,7 +71,7 @@ def main(arguments=None):
     path = (options.out or (ROOT / "build" if options.rehearse else record.DATA)) / "gpu-check.json"
     ledger, timed = Ledger(path, device), benchmarks(options.parts, options.rehearse)
 
-    def run(step, *arguments, share=1.0):
+    def run(step: Callable[..., None], *arguments: object, share: float = 1.0) -> None:
         seconds = share * max(deadline - time.monotonic(), 0)
         print(
             f"Starting the {step.__name__.replace('_', '-')}: {seconds:.0f} s at most", flush=True

@@ -1,15 +1,12 @@
 """What `attn_implementation="lfattn"` makes of every type in transformers that has a window.
 
-`make models` writes the page's first table. A result that differs from eager's is an error.
+The page's first table must say the same. A result that differs from eager's is an error.
 """
 
-import concurrent.futures
 import contextlib
 import functools
-import multiprocessing
 import pathlib
 import re
-import sys
 
 import torch
 import transformers
@@ -23,7 +20,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import lfattn
-from compile_tests.models import census
+from compile_tests.models import verdicts
 from compile_tests.models.window_cases import entry_for, inputs_for, model_for
 from compile_tests.support.models import loud
 from compile_tests.support.windowed import WINDOW, both, op_calls
@@ -73,7 +70,7 @@ _STOCKS_WAY = {
 _EAGER_IS_WRONG = ["nemotron_asr_streaming_encoder"]
 # These read padding that sees no key, to which eager gives the mean of all values, later ones too.
 _EAGER_IS_WRONG += ["blt", "kolibri1_1"]
-if not census.IS_PAGES_RELEASE:
+if not verdicts.IS_PAGES_RELEASE:
     _EAGER_IS_WRONG.append("gemma4_audio")  # likewise in transformers 5.10
 _SAMPLE = """bart bert bloom clip_text_model codegen deberta-v2 deepseek_v3 deepseek_v32 distilbert
     falcon gemma gpt2 gpt_neox gptj llama minimax_m3_vl_text mpnet mpt olmoe opt phi roberta t5 vit
@@ -304,25 +301,4 @@ def examine(model_type):
 
 
 def documented():
-    return {row[0]: row for row in census.read_table(FIELDS)}
-
-
-def write(rows):
-    ways = [ON_THE_OP, "Stock's way", NO_WINDOW, "Raises"]
-    census.write_table(FIELDS, rows, lambda x: [x[0].startswith(way) for way in ways].index(True))
-
-
-def _quietly(model_type):
-    print(model_type, file=sys.stderr)
-    census.quieten()
-    return examine(model_type)
-
-
-def main():
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
-        write(pool.map(_quietly, types()))
-
-
-if __name__ == "__main__":
-    main()
+    return {row[0]: row for row in verdicts.read_table(FIELDS)}

@@ -1,13 +1,19 @@
 """What `make gpu-check` has found so far. Each result is printed and written as it comes."""
 
 import collections
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import gpu, gpu_models, record, windowed
 from lfattn.core.table import format_table
 
 OK, FAILED, NOT_RUN, UNFINISHED = "ok", "FAILED", "not run", "UNFINISHED"
-REPORTS = {"op": gpu.report, "models": gpu_models.report, "backend": windowed.report}
+REPORTS: dict[str, Callable[[Any], str]] = {
+    "op": gpu.report,
+    "models": gpu_models.report,
+    "backend": windowed.report,
+}
 
 
 class Outcome(NamedTuple):
@@ -24,12 +30,16 @@ class Awaited(NamedTuple):
     status: str
 
 
-class Ledger:
-    def __init__(self, path, device):
-        self._path, self._device = path, device
-        self._outcomes, self._timings = {}, {part: [] for part in REPORTS}
+News = Outcome | Awaited
 
-    def add(self, news):
+
+class Ledger:
+    def __init__(self, path: Path, device: str) -> None:
+        self._path, self._device = path, device
+        self._outcomes: dict[str, Outcome] = {}
+        self._timings: dict[str, list[Any]] = {part: [] for part in REPORTS}
+
+    def add(self, news: News) -> None:
         if isinstance(news, Awaited):
             for name in news.names:
                 self._outcomes.setdefault(name, Outcome(name, news.status, "No time was left."))
@@ -45,13 +55,13 @@ class Ledger:
         record.write(self._path, self._device, results)
 
     @property
-    def passed(self):
+    def passed(self) -> bool:
         """An unfinished test may have hung, so it counts against."""
         statuses = {x.status for x in self._outcomes.values()}
         return OK in statuses and not statuses & {FAILED, UNFINISHED}
 
-    def summary(self):
-        tally = collections.defaultdict(collections.Counter)
+    def summary(self) -> str:
+        tally: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for name, outcome in sorted(self._outcomes.items()):
             label = name.partition("[")[0].removeprefix("test_").replace("_", " ")
             tally[label][outcome.status] += 1
@@ -68,5 +78,5 @@ class Ledger:
         verdicts = format_table([["check", "result"], *rows])
         return "\n\n".join([*tables, verdicts, *reasons, f"Wrote {self._path}"])
 
-    def _details(self, status):
+    def _details(self, status: str) -> dict[str, str]:
         return {name: x.detail for name, x in self._outcomes.items() if x.status == status}

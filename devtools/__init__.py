@@ -1,0 +1,1 @@
+"""The programs behind `make` that are neither tests nor benchmarks."""
