@@ -93,12 +93,31 @@ def test_adapters_that_one_model_cannot_serve_together(trained, tmp_path):
     trained["narrow"][1](model)
 
 
-def test_an_adapter_that_was_activated_past_its_model(trained):
-    model = by_peft(trained["narrow"][0])
+USES = {
+    "through the tuner": lambda x: x.base_model.set_adapter("second"),
+    "the other deleted": lambda x: x.delete_adapter("default"),
+    "in a mixed batch": lambda x: x.eval()(**tokens(), adapter_names=["default", "second"]),
+    "merged": lambda x: x.merge_adapter(["second"]),
+    "merged for good": lambda x: x.merge_and_unload(adapter_names=["second"]),
+    "in a mix": lambda x: x.add_weighted_adapter(["second"], [1.0], "mix"),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("first", ["plain", "narrow"])
+def test_an_adapter_that_is_used_without_its_patch(trained, first, use):
+    model = by_peft(trained[first][0])
     model.load_adapter(trained["long"][0], "second")
-    model.base_model.set_adapter("second")
     with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        use(model)
         model(**tokens())
+    model.set_adapter("second")
+    trained["long"][1](model)
+
+
+def test_a_merged_adapters_patch_is_the_models_own(trained):
+    merged = by_peft(trained["long"][0]).merge_and_unload()
+    assert lfattn.describe(peft.PeftModel.from_pretrained(merged, trained["plain"][0])).patched
 
 
 def test_patching_again_takes_along_the_active_adapter_only(trained, tmp_path):

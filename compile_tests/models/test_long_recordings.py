@@ -5,14 +5,14 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCTC
+from transformers import CONFIG_MAPPING, AutoModelForCTC
 
 import lfattn
 from benchmarks.memory import peak_of
 from compile_tests.support.models import tiny
 
-WAVES = """wav2vec2 data2vec-audio hubert omniasr_ctc sew sew-d unispeech unispeech-sat
-    wav2vec2-conformer wavlm"""
+TYPES = """wav2vec2 data2vec-audio hubert omniasr_ctc sew sew-d unispeech unispeech-sat
+    wav2vec2-conformer wavlm parakeet_ctc"""
 WIDE = {"conv_dim": (48,) * 7}
 
 
@@ -36,7 +36,7 @@ def patched(model_type, **changes):
 
 
 @pytest.mark.sweep_after_first
-@pytest.mark.parametrize("model_type", [*WAVES.split(), "parakeet_ctc"])
+@pytest.mark.parametrize("model_type", [x for x in TYPES.split() if x in CONFIG_MAPPING])
 def test_slices_give_the_same_outputs(model_type):
     model, inputs, lengths = patched(model_type), recording(model_type), []
 

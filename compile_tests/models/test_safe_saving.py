@@ -122,6 +122,18 @@ def test_a_killed_save_never_replaces_newer_files(later, tmp_path):
     assert (killed / "model.safetensors").read_bytes() == before
 
 
+def test_many_that_wait_for_a_killed_save_finish_it_once(tmp_path):
+    new = versions("model")[1]
+    killed = killed_while_moving(new, tmp_path / "model")
+    for trial in range(5):
+        folder = shutil.copytree(killed, tmp_path / str(trial))
+        with ThreadPoolExecutor(4) as pool:
+            # Each finishes the save, and then stops at the class, before it would load anything.
+            loads = [pool.submit(lfattn.from_pretrained, folder, model_class=int) for _ in range(4)]
+        assert [x.exception() for x in loads if not isinstance(x.exception(), TypeError)] == []
+        assert contents(folder) == contents(tmp_path / "model")
+
+
 def test_saves_at_the_same_time_take_turns(tmp_path):
     models, inputs = versions("model"), tokens()
     outputs = [x(**inputs)[0] for x in models]

@@ -154,6 +154,17 @@ def test_two_towers(both, tmp_path):
         AutoModel.from_pretrained(tmp_path)
 
 
+def test_a_patched_tower_is_loaded_alone(tmp_path):
+    model, image = tiny("clip"), torch.randn(1, 3, 24, 24)
+    lfattn.patch(model.vision_model, window=4)
+    lfattn.patch(model.text_model, window=4, max_length=100)
+    whole = reloaded(model, tmp_path)
+    for again in (whole.vision_model, transformers.CLIPVisionModel.from_pretrained(tmp_path)):
+        assert_close(again(image)[0], model.vision_model(image)[0])
+    for again in (whole.text_model, transformers.CLIPTextModel.from_pretrained(tmp_path)):
+        assert_same(again, model.text_model, 100)
+
+
 class OwnTable(BertPreTrainedModel):
     def __init__(self, config):
         super().__init__(config)

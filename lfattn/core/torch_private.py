@@ -69,6 +69,12 @@ def hooks_on(module: nn.Module, *kinds: str) -> list[object]:
     return [x for kind in kinds for x in getattr(module, _HOOKS[kind][0], _UNKNOWN).values()]
 
 
+def remove_pre_hook(module: nn.Module, hook: object) -> None:
+    """One whose handle another library holds."""
+    table = getattr(module, _HOOKS["forward_pre"][0])
+    del table[next(key for key, x in table.items() if x is hook)]
+
+
 def hooks_on_all_modules() -> list[object]:
     tables = [getattr(nn.modules.module, name, _UNKNOWN) for _, name in _HOOKS.values()]
     return [x for table in tables for x in table.values()]

@@ -32,6 +32,7 @@ ROLES = {
     "sharded encoder": "lfattn.hf.forward.sequence:around_encoder",
     "sharded head": "lfattn.hf.forward.sequence:around_head",
     "sharded token head": "lfattn.hf.forward.sequence:around_token_head",
+    "adapted": "lfattn.hf.forward.heads:around_adapted",
     "prompted": "lfattn.hf.forward.heads:around_prompted",
 }
 

@@ -65,11 +65,17 @@ def hand_to_encoder(inputs: Inputs) -> None:
         head.runs, head.deliveries = head.runs + 1, head.deliveries + len(missing)
 
 
+def around_adapted(model: nn.Module, inputs: Inputs, stock: Stock) -> object:
+    """For one that has no `forward` of ours, and adapters that were trained on another patch."""
+    input_checks.check_adapters(model)
+    return stock.run(inputs)
+
+
 def around_prompted(model: Any, inputs: Inputs, stock: Stock) -> object:
     """PEFT lengthens `attention_mask` for its prompt. The prompt is global, so that all see it."""
     tokens = input_checks.tokens_of(inputs)
     length = None if tokens is None else tokens.shape[1]
-    input_checks.check_adapters(model.get_base_model(), [model.active_adapter])
+    input_checks.check_adapters(model.get_base_model(), model.active_adapter)
     mask, config = inputs.get("global_attention_mask"), model.active_peft_config
     prepends = config.is_prompt_learning and config.peft_type != "PREFIX_TUNING"
     if prepends and isinstance(mask, Tensor) and mask.shape[-1] == length:

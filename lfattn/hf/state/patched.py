@@ -72,5 +72,12 @@ def active_adapters(model: nn.Module) -> list[str]:
     return next((x for x in found if isinstance(x, list)), [])
 
 
+def other_patch(adapter: str) -> ValueError:
+    return ValueError(
+        f"The adapter {adapter!r} was trained on another patch than its model now has. Call "
+        f"model.set_adapter({adapter!r}) first, which brings that back."
+    )
+
+
 def patched_encoders(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if state_of(module) is not None]

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
+from lfattn.hf.forward.heads import around_adapted
 from lfattn.hf.limits import holders
 from lfattn.hf.patching import entries
 from lfattn.hf.patching.entries import Entry
@@ -17,9 +18,10 @@ from lfattn.hf.patching.plan import PatchPlan, undo
 from lfattn.hf.patching.search import holders_of, patched_targets, wrappers_of
 from lfattn.hf.patching.tables import unwrapped
 from lfattn.hf.patching.target import Target
-from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters
+from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters, other_patch
 from lfattn.hf.state.settings import Settings
 from lfattn.hf.storage import formats
+from lfattn.hf.surgery import subclass
 
 OWN = ""  # in the list, the patch that the model had before an adapter brought one
 # These change no output, at any length that both can read.
@@ -76,6 +78,11 @@ def follow(holder: nn.Module, model: nn.Module) -> None:
             "time. Activate only one of them."
         )
     switch(holder, model, first, active)
+
+
+def refuse_others(model: nn.Module, names: Collection[str]) -> None:
+    for name in listed(model).keys() & set(names):
+        raise other_patch(name)
 
 
 def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[str]) -> None:
@@ -135,6 +142,8 @@ def _listing(model: nn.Module, names: Collection[str], going: Collection[str]) -
     now = current(model)
     staying = {name: x or {} for name, x in before.items() if name not in going}
     vars(model)[OTHER_PATCHES] = {name: x for name, x in staying.items() if differ(x, now)}
+    if listed(model).keys() - {OWN} and not subclass.is_extended(model):
+        subclass.extend(model, {"forward": around_adapted})
 
 
 def _pattern(entry: object) -> object:

@@ -18,7 +18,7 @@ from lfattn.hf.forward.heads import around_prompted
 from lfattn.hf.patching import entries
 from lfattn.hf.patching.entries import Entry
 from lfattn.hf.patching.search import patched_targets
-from lfattn.hf.state.patched import patched_encoders
+from lfattn.hf.state.patched import OTHER_PATCHES, patched_encoders
 from lfattn.hf.storage import adapter_patches, saving, staging
 from lfattn.hf.storage.loading import hub_options
 from lfattn.hf.surgery import subclass
@@ -38,6 +38,8 @@ def install() -> None:
         (peft.PeftModel, "add_adapter", _is_ours, _add),
         (peft.PeftModel, "set_adapter", _has_other_patches, _activate),
         (PreTrainedModel, "set_adapter", _has_other_patches, _activate),
+        (BaseTuner, "merge_and_unload", _has_other_patches, _merge),
+        (peft.LoraModel, "add_weighted_adapter", _has_other_patches, _mix, "adapters"),
         (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
     ):
         setattr(owner, name, wrapped(getattr(owner, name), is_ours, wrapper, *usual))
@@ -78,6 +80,20 @@ def _activate(self: nn.Module, given: Inputs, stock: Original) -> object:
         result = stock(given)
         adapter_patches.follow(self, _adapted(self))
     return result
+
+
+def _merge(self: BaseTuner, given: Inputs, stock: Original) -> object:
+    """The merged weights need their patch, which is then the model's own."""
+    model = _adapted(self)
+    adapter_patches.refuse_others(model, given.get("adapter_names") or self.active_adapters)
+    result = stock(given)
+    del vars(model)[OTHER_PATCHES]
+    return result
+
+
+def _mix(self: BaseTuner, given: Inputs, stock: Original) -> object:
+    adapter_patches.refuse_others(_adapted(self), given["adapters"])
+    return stock(given)
 
 
 def _adapted(self: Any) -> nn.Module:

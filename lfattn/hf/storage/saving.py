@@ -151,6 +151,18 @@ def _stamp(
         _with_whole_window(model.config, config)
         config.update(entries.guards(model.config), **{entries.KEY: entry})
         stub.add(folder, config)
+        _stamp_towers(model, config, entry.get("encoders", {}))
+
+
+def _stamp_towers(model: PreTrainedModel, config: Entry, by_path: dict[str, Entry]) -> None:
+    """A tower's class, such as CLIPVisionModel, reads only its own part of the config."""
+    for path, target in patched_targets(model):
+        kind = target.model.config.model_type
+        parts = [x for x in config.values() if isinstance(x, dict) and x.get("model_type") == kind]
+        if len(parts) == 1 and unwrapped(path) in by_path:
+            parts[0] |= entries.guards(target.model.config) | {
+                entries.KEY: by_path[unwrapped(path)]
+            }
 
 
 def _writes(options: Inputs) -> bool:

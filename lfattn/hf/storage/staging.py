@@ -6,6 +6,7 @@ Its turn is a file that it alone has created, since some file systems have no lo
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -35,6 +36,7 @@ def staged(folder: Path) -> Iterator[Path]:
             path.open("ab").close()  # a rename would replace a file that is read-only
         (scratch / "names").write_text(json.dumps(names), encoding="utf-8")
         _take_turn(scratch)
+        (scratch / "names").touch()  # a file that is newer than this is not ours to replace
         _move(scratch)
     finally:
         if _mover(folder) == scratch:  # after Ctrl-C
@@ -58,17 +60,36 @@ def _take_turn(scratch: Path) -> None:
 
 
 def _wait_for_turn(folder: Path) -> None:
-    """A killed save is finished only if it has begun to move, and nothing was written since."""
-    with contextlib.suppress(FileNotFoundError):  # the turn has ended
-        while time.time() - (start := (folder / _TURN).stat().st_mtime) < _LONGEST_TURN:
-            time.sleep(0.02)
-        killed = _mover(folder)
-        if killed is not None and _is_unfinished(folder):
-            targets = (x for x in _replaced(killed) if x.exists() and not _is_placeholder(x))
-            if all(x.stat().st_mtime <= start for x in targets):
-                _move(killed)
-                return
-        (folder / _TURN).unlink()
+    """Of those who wait for a killed save, one creates a claim and ends its turn."""
+    turn = folder / _TURN
+    while turn.exists():
+        with contextlib.suppress(FileNotFoundError, FileExistsError):  # another was quicker
+            start = turn.stat().st_mtime
+            if turns := int(abs(_now(folder) - start) / _LONGEST_TURN):
+                # A claimant may be killed too, so each further turn's time has a claim of its own.
+                (claim := folder / f"{_TURN}-{start}-{turns}").touch(exist_ok=False)
+                if turn.stat().st_mtime == start:
+                    turn.touch()
+                    _end_killed_save(folder)
+                claim.unlink()
+        time.sleep(0.02)
+
+
+def _end_killed_save(folder: Path) -> None:
+    """It is finished only if it had begun to move its files, and nothing was written since."""
+    killed = _mover(folder)
+    if killed is not None and _is_unfinished(folder):
+        targets = (x for x in _replaced(killed) if x.exists() and not _is_placeholder(x))
+        if all(x.stat().st_mtime <= (killed / "names").stat().st_mtime for x in targets):
+            _move(killed)
+            return
+    (folder / _TURN).unlink()
+
+
+def _now(folder: Path) -> float:
+    """By the clock of its file server, which may differ from ours."""
+    with tempfile.TemporaryFile(prefix=PREFIX, dir=folder) as file:
+        return os.fstat(file.fileno()).st_mtime
 
 
 def _move(scratch: Path) -> None:
@@ -101,8 +122,8 @@ def _remove_abandoned(folder: Path) -> None:
     for left in folder.glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError):  # a live one changes as we look
             latest = max(x.stat().st_mtime for x in (left, *left.rglob("*")))
-            if time.time() - latest > _LONGEST_PAUSE:
-                shutil.rmtree(left)
+            if _now(folder) - latest > _LONGEST_PAUSE:
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
 def _mover(folder: Path) -> Path | None:
@@ -120,11 +141,12 @@ def _names(scratch: Path) -> list[str]:
 
 def _is_unfinished(folder: Path) -> bool:
     """PEFT saves each adapter but the default one into a folder of its own."""
-    return any(_is_placeholder(x) for at in ("", "*/") for x in folder.glob(f"{at}*config.json"))
+    places = (folder, *folder.glob("[!.]*"))
+    return any(_is_placeholder(place / name) for place in places for name in _CONFIGS)
 
 
 def _is_placeholder(path: Path) -> bool:
-    return path.name in _CONFIGS and path.read_bytes() == _UNFINISHED
+    return path.name in _CONFIGS and path.is_file() and path.read_bytes() == _UNFINISHED
 
 
 def _weights_kind(name: str) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lfattn.core import torch_private
-from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters
+from lfattn.hf.state.patched import OTHER_PATCHES, active_adapters, other_patch
 from lfattn.hf.surgery.subclass import Inputs
 from lfattn.hf.tracing import can_read, is_jit_tracing, on_gpu
 from lfattn.ops.onnx import exporters
@@ -115,15 +115,23 @@ def by_key(mask: Tensor | None) -> Tensor | None:
     return mask[:, 0, 0].exp() if mask.is_floating_point() else mask[:, 0, 0]
 
 
-def check_adapters(model: nn.Module, active: list[str] | None = None) -> None:
-    """PEFT has more ways to activate one than `set_adapter`. Earlier releases listed None."""
+def check_adapters(model: nn.Module, prompt: str | None = None) -> None:
+    """PEFT has more ways to use an adapter than `set_adapter`. Earlier releases listed None."""
     others = {} if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES, {})
-    for name in active or active_adapters(model) if others else ():
-        if others.get(name) is not None:
-            raise ValueError(
-                f"The adapter {name!r} is active, but was trained on another patch than its model "
-                f"now has. Call model.set_adapter({name!r}), which brings that back."
-            )
+    if not any(name and entry is not None for name, entry in others.items()):
+        return
+    used = [prompt] if prompt else list(active_adapters(model))
+    mixing = []  # the hooks by which PEFT gives each row of a batch its own adapter
+    for layer in model.modules():
+        used += vars(layer).get("merged_adapters", [])
+        for hook in torch_private.hooks_on(layer, "forward_pre"):
+            if names := getattr(hook, "keywords", {}).get("adapter_names"):
+                used += names
+                mixing.append((layer, hook))
+    if wrong := [name for name in used if others.get(name) is not None]:
+        for layer, hook in mixing:  # which PEFT would leave on after an error
+            torch_private.remove_pre_hook(layer, hook)
+        raise other_patch(wrong[0])
 
 
 def real_tokens(mask: Tensor, may_wait: bool) -> tuple[Tensor | None, bool | None]:
