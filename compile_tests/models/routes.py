@@ -110,7 +110,7 @@ def with_neither(expected, route):
     with pytest.raises((ValueError, KeyError, AttributeError)) as caught:
         route()
     assert "run `import lfattn`" in str(caught.value)[:120]
-    assert transformers.AutoTokenizer.from_pretrained("classifier").model_max_length == 66
+    assert transformers.AutoTokenizer.from_pretrained("classifier").model_max_length == 100
 
 
 def remote_code():

@@ -128,7 +128,9 @@ def examine(model_type):
     assert distance(outcome(same, inputs, real), expected) < 1e-4
 
     model = patched(window=4)
+    pickled = pickle.dumps(model)  # before transformers adds hooks that don't pickle
     found = outcome(model, with_globals, real)
+    assert distance(outcome(pickle.loads(pickled), with_globals, real), found) < 1e-6
     assert distance(found[:1], expected[:1]) > 1e-3, "the comparison can't see attention"
     if model_type in ("longformer", "led"):
         narrow = tiny(model_type, attention_window=4)
@@ -153,7 +155,6 @@ def examine(model_type):
         torch.testing.assert_close(compiled, eager)
         # Only what breaks the stock model's graph may break ours.
         assert whole or not compile_whole(encoder_of(stock), inputs)[0]
-    assert distance(outcome(pickle.loads(pickle.dumps(model)), with_globals, real), found) < 1e-6
     check_replays(model, with_globals, real, found)
     check_subclass(stock, with_globals, real, found)
     unpads = check_unpadded(stock, model, with_globals)
