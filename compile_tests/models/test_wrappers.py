@@ -138,7 +138,9 @@ def test_a_patch_that_fails_half_way_changes_nothing(was_patched, step, error):
     faults = {
         "adding weights": mock.patch.object(nn.Module, "add_module", add_module),
         "the tokenizer": mock.patch.object(
-            type(tokenizer), "backend_tokenizer", mock.Mock(**{"no_padding.side_effect": error})
+            type(tokenizer),
+            "backend_tokenizer",
+            mock.Mock(truncation=None, padding=None, no_padding=mock.Mock(side_effect=error)),
         ),
     }
     before = state()

@@ -17,7 +17,7 @@ from lfattn.ops.offset_bias import PairBias
 def run_layers(stack: Any, inputs: Inputs, stock: Stock) -> BaseModelOutput:
     hidden, call = inputs["hidden_states"], current_call(inputs)
     if (layout := call.known_layout) is not None:
-        call.known_layout = layout._replace(masks=_with_patches(layout.masks, hidden.shape[1]))
+        call.known_layout = layout.moved(_with_patches(layout.masks, hidden.shape[1]))
     bias = _bias(stack, inputs) if stack.has_relative_attention_bias else None
     others = {k: x for k, x in inputs.items() if k not in stock.signature.names}
     for layer in stack.layer:  # older releases of transformers call it `rel_pos`

@@ -23,7 +23,7 @@ def shifted_left(
     source, is_used = index + start, index + start < length
     copies = Copies(source.clamp(max=length - 1), (index - start).clamp(min=0), is_used)
     others = (x if x is None else spread(x, copies) for x in layout.masks[1:])
-    layout = layout._replace(masks=Masks(spread(real, copies) & is_used, *others), documents=None)
+    layout = layout.moved(Masks(spread(real, copies) & is_used, *others))
     positions = None if positions is None else spread(positions, copies)
     if earlier is not None:
         is_kept = is_used & spread(earlier.is_kept, copies)

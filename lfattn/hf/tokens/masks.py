@@ -29,6 +29,17 @@ class Layout(NamedTuple):
     fits: int = 0  # 1 if padding gets stock's outputs. Symbolic for a dynamic length
     pads_left: bool | None = False  # None if only the device knows
 
+    def moved(self, masks: Masks) -> "Layout":
+        """For other places of the tokens. torch 2.11 can't break a graph after `_replace`."""
+        return Layout(
+            masks,
+            None,
+            is_full=self.is_full,
+            most_globals=self.most_globals,
+            fits=self.fits,
+            pads_left=self.pads_left,
+        )
+
 
 def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: bool) -> Layout:
     """`tokens` is any tensor of shape (B, N, ...). `splits` is as in `Family`."""
@@ -39,36 +50,41 @@ def read(inputs: Inputs, tokens: Tensor, state: State, splits: bool, may_wait: b
     # Models that were stored with this rule took a mask as a call for the window at any length.
     is_replaced = given is not None and settings.global_tokens == "first_text"
     full_length = None if is_replaced else settings.full_length
-    layout = Layout(Masks(None, None, segments), None)
+    is_fit = 0
+    pads_left: bool | None = False
     if real is not None:
         real, pads_left = real_tokens(real, may_wait)
-        is_fit = (
-            0
-            if is_replaced and settings.window is not None
-            else fits(state, tokens.shape[1], pads_left)
-        )
-        layout = Layout(Masks(real, None, segments), None, fits=is_fit, pads_left=pads_left)
+        if not (is_replaced and settings.window is not None):
+            is_fit = fits(state, tokens.shape[1], pads_left)
     # A length that is dynamic takes the general way below, so that one graph serves all.
     if full_length is not None and is_known(tokens.shape[1] <= full_length):
         documents = None if segments is None else Documents(tokens, real, segments)
-        return layout._replace(documents=documents, is_full=True)
+        return Layout(
+            Masks(real, None, segments), documents, is_full=True, fits=is_fit, pads_left=pads_left
+        )
 
     documents = Documents(tokens, real, segments)
     is_one_document = real is None and segments is None and not state.family.text
     if is_one_document and is_known(tokens.shape[1] > (full_length or 0)):
         full_length = None
     is_global = global_tokens.by_rule(inputs, documents, settings) if given is None else given != 0
+    most = is_short = None
     if full_length is None:
         most = _MOST_GLOBALS.get(settings.rule) if given is None and segments is None else None
-        layout = layout._replace(most_globals=most)
     else:
         # A document whose tokens are all global has full attention, with no branch on the data.
         is_short = documents.end - documents.start < full_length
         is_global = (
             is_short.expand_as(documents.real) if is_global is None else is_global | is_short
         )
-        layout = layout._replace(is_short=is_short)
-    return layout._replace(masks=Masks(real, is_global, segments), documents=documents)
+    return Layout(
+        Masks(real, is_global, segments),
+        documents,
+        is_short=is_short,
+        most_globals=most,
+        fits=is_fit,
+        pads_left=pads_left,
+    )
 
 
 def fits(state: State, length: int, pads_left: bool | None = False) -> int:

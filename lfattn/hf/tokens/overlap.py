@@ -53,7 +53,7 @@ def plan(
     is_second = is_used & (first_copy.gather(1, source) != slots)
     back = torch.minimum(restarts.stride, positions).expand(batch, length)
     positions = spread(positions, copies) - spread(back, copies) * is_second
-    layout = layout._replace(masks=Masks(real, is_global, segments), documents=None, is_short=None)
+    layout = layout.moved(Masks(real, is_global, segments))
     return copies, layout, positions
 
 
