@@ -1,4 +1,4 @@
-"""What a head does around its `forward`: see that our keywords reach its encoder."""
+"""What a head does around its `forward`: pass our keywords on, and check its adapters."""
 
 from typing import Any
 

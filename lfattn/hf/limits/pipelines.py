@@ -47,9 +47,8 @@ def _match_tokenizer(pipeline: Any) -> None:
     tokenizer, encoders = getattr(pipeline, "tokenizer", None), patched_encoders(pipeline.model)
     if not isinstance(tokenizer, Tokenizer):
         return
-    if (readers := [*filter(holders.reads_text, encoders)]) and holders.is_behind(
-        tokenizer, readers
-    ):
+    readers = [*filter(holders.reads_text, encoders)]
+    if readers and holders.is_behind(tokenizer, readers):
         pipeline.tokenizer = copy.deepcopy(tokenizer)
         holders.lengthen_for(pipeline.tokenizer, readers)
     elif (

@@ -90,11 +90,13 @@ def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[
     names = getattr(holder, "peft_config", {})
     are_others = any(name not in going for name in names)
     with _listing(model, names, going):
+        if entry == current(model):
+            return
         for target, own_entry in formats.by_encoder(model, entry) if entry else ():
             settings = _as_trained(target, formats.settings_for(target, own_entry))
             if target.state and target.state.added_projections and are_others:
                 _refuse_loss(not settings.global_projections)
-            if target.state is None or settings != target.settings():
+            if target.state is None or not _are_alike(settings, target.settings()):
                 PatchPlan(target, settings).apply()
                 holders.lengthen(target.encoder, _wrappers(target, model))
         for _, target in [] if entry else list(patched_targets(model)):
@@ -106,7 +108,7 @@ def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[
 
 
 def _as_trained(target: Target, trained: Settings) -> Settings:
-    """But with no shorter a table than the model has, and with what `patch` found around it."""
+    """But with no shorter a table than the model has, and with its tokenizer's stock limit."""
     trained = dataclasses.replace(trained, stock_length=target.stock_length)
     if target.state is None:
         return trained
@@ -120,6 +122,12 @@ def _as_trained(target: Target, trained: Settings) -> Settings:
         is_sinusoid=trained.is_sinusoid or now.is_sinusoid,
         tokenizer_length=now.tokenizer_length or trained.tokenizer_length,
     )
+
+
+def _are_alike(first: Settings, second: Settings) -> bool:
+    """Apart from what `patch` found out, or was told, on the way to them."""
+    found = ("tokenizer_length", "separator", "separator_count", "asked", "is_sinusoid")
+    return dataclasses.replace(first, **{x: getattr(second, x) for x in found}) == second
 
 
 def _refuse_loss(drops_weights: bool) -> None:

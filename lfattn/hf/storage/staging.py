@@ -146,7 +146,9 @@ def _is_unfinished(folder: Path) -> bool:
 
 
 def _is_placeholder(path: Path) -> bool:
-    return path.name in _CONFIGS and path.is_file() and path.read_bytes() == _UNFINISHED
+    with contextlib.suppress(OSError):
+        return path.name in _CONFIGS and path.read_bytes() == _UNFINISHED
+    return False
 
 
 def _weights_kind(name: str) -> str | None:
