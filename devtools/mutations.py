@@ -177,7 +177,7 @@ PARTS: dict[str, Any] = {
     ),
     "slices": (
         ["compile_tests/models/test_slices.py"],
-        ("hooks ignored", _HF, " and is_plain(x)", ""),
+        ("hooks ignored", _HF, "also_known) and is_plain(x)", "also_known)"),
         (
             "out of order",
             _HF,
@@ -239,8 +239,8 @@ PARTS: dict[str, Any] = {
         (
             "padding left out as a query",
             _HF,
-            "key_mask=real",
-            "attention_mask=real",
+            "segment_ids, key_mask=real",
+            "segment_ids, attention_mask=real",
         ),
         (
             "a change to the mask lost",
