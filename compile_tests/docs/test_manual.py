@@ -34,7 +34,7 @@ def test_the_code_runs(name, tmp_path):
     code = "import os, sys; os.chdir(sys.argv[1])\n" + "".join(blocks(TEXTS[name], "python"))
     if "torchao" in code:  # For this page alone: transformers imports it wherever it is installed.
         pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
-        subprocess.run([*pip, "--target", tmp_path / "site", "torchao"], check=True)
+        subprocess.run([*pip, "--target", tmp_path / "site", "torchao==0.18.0"], check=True)
         code = f"import sys; sys.path.append({str(tmp_path / 'site')!r})\n{code}"
     assert run_python(code + "print('done')", tmp_path, MPLBACKEND="agg").endswith("done")
 
