@@ -57,10 +57,8 @@ class PatchedLayer:
             )
         self.call, self.family = call, call.state.family
         self.bias: Bias = options.get("position_bias")
-        # By its shape, since an untrained bias may be zero, and so pass the trial run.
-        for x in () if self.family.vouches else (attention_mask, self.bias):
-            if isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] > 1:
-                raise OtherAttentionError("it adds a bias of its own for every pair of tokens")
+        if not self.family.vouches and (_is_by_head(attention_mask) or _is_by_head(self.bias)):
+            raise OtherAttentionError("it adds a bias of its own for every pair of tokens")
         self.layout = call.layout_at(qkv.query, attention_mask, options.get("cu_seq_lens_q"))
         self.window = None if self.layout.is_full and layer.has_globals else layer.pattern
         self.has_globals, self.has_sinks = layer.has_globals, options.get("s_aux") is not None
@@ -135,6 +133,11 @@ class PatchedLayer:
         return isolation.respoilt(out, spoilt), lse, square
 
 
+def _is_by_head(x: object) -> bool:
+    """By its shape, since an untrained bias may be zero, and so pass the trial run."""
+    return isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] > 1
+
+
 def _is_long_inference(query: Tensor) -> bool:
     is_eager = not torch.is_grad_enabled() and can_read(query)
     return is_eager and query.shape[0] * query.shape[2] > _BY_HEAD_FROM
@@ -165,8 +168,9 @@ def _check_keywords(module: nn.Module, call: EncoderCall, options: Inputs) -> No
         lost |= any(name.endswith("_global") for name, _ in module.named_children())
     if lost:
         raise changed("transformers", f"A {type(module).__name__} didn't get lfattn's keywords")
-    is_ours = (family.vouches or not family.text) and not call.is_foreign
-    for name, x in options.items() if is_ours else ():
+    if call.is_foreign or (family.text and not family.vouches):
+        return
+    for name, x in options.items():
         is_term = x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
         is_new = name not in call.inputs and name not in _KNOWN_TERMS
         if is_term and is_new and module.__module__.startswith("transformers."):

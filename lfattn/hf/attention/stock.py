@@ -70,9 +70,8 @@ def _model_classes(parent: type[PreTrainedModel]) -> Iterator[tuple[type, type[P
 
 def mask(request: Inputs) -> Tensor | None:
     """`request` has the arguments of transformers' call of a mask function."""
-    made: Tensor | None = (sdpa_mask if support(request.get("config")).sdpa else eager_mask)(
-        **request
-    )
+    make = sdpa_mask if support(request.get("config")).sdpa else eager_mask
+    made: Tensor | None = make(**request)
     return made
 
 

@@ -41,11 +41,9 @@ class WindowMask:
 
     def for_stock(self) -> Tensor | None:
         """None where stock's attention needs no mask."""
-        return (
-            stock.mask(self.request)
-            if self.pattern is not None and self.tensor is None
-            else self.tensor
-        )
+        if self.pattern is not None and self.tensor is None:
+            return stock.mask(self.request)
+        return self.tensor
 
     def dense(self) -> Tensor:
         if self.tensor is None:

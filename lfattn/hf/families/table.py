@@ -281,14 +281,16 @@ FAMILIES |= {
 
 # Before these releases of transformers, they too had attention classes of their own.
 _RELEASE = Version(transformers.__version__).release
-for _until, _forward, _classes in (
-    ((5, 16), own.plain, {"seamless_m4t": "SeamlessM4T", "seamless_m4t_v2": "SeamlessM4Tv2"}),
-    ((5, 15), relative_bias.older_t5, {"t5": "T5", "mt5": "MT5", "umt5": "UMT5"}),
-    ((5, 15), relative_bias.older_t5, {"switch_transformers": "SwitchTransformers"}),
+for _type, _until, _attention, _forward in (
+    ("seamless_m4t", (5, 16), "SeamlessM4TAttention", own.plain),
+    ("seamless_m4t_v2", (5, 16), "SeamlessM4Tv2Attention", own.plain),
+    ("t5", (5, 15), "T5Attention", relative_bias.older_t5),
+    ("mt5", (5, 15), "MT5Attention", relative_bias.older_t5),
+    ("umt5", (5, 15), "UMT5Attention", relative_bias.older_t5),
+    ("switch_transformers", (5, 15), "SwitchTransformersAttention", relative_bias.older_t5),
 ):
-    for _type, _prefix in _classes.items() if _until > _RELEASE else ():
-        _row = FAMILIES[_type]
-        FAMILIES[_type] = _row._replace(attention=(f"{_prefix}Attention",), forward=_forward)
+    if _until > _RELEASE:
+        FAMILIES[_type] = FAMILIES[_type]._replace(attention=(_attention,), forward=_forward)
 
 for _type, _row in FAMILIES.items():
     _parts = {"attention": _row.forward, "table": _row.table and _row.table.forward, **_row.methods}

@@ -55,9 +55,7 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
         packing.check(encoder, inputs, layout.masks, state, call.length)
         passed, layout = placing.apply(encoder, call, passed, tokens, layout, names)
         call.known_layout = layout
-        # Those come from within the layers, and must have the padded shape.
-        looks_within = call.wants_weights or input_checks.wants_router_logits(encoder, inputs)
-        if state.settings.unpad and not looks_within:
+        if state.settings.unpad and not input_checks.looks_within(encoder, inputs):
             call.unpadded = unpadding.plan(layout.masks)
         if state.settings.balance:
             call.log_ratios = balance.log_ratios((call.unpadded or layout).masks, state.settings)
@@ -68,11 +66,8 @@ def prepare(encoder: nn.Module, inputs: Inputs, stock: Stock) -> tuple[EncoderCa
 
 def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> object:
     family = call.state.family
-    own = (
-        None
-        if call.is_foreign or (family.text and input_checks.tokens_of(passed) is None)
-        else family.run
-    )
+    lacks_input = family.text and input_checks.tokens_of(passed) is None  # which stock reports
+    own = None if call.is_foreign or lacks_input else family.run
     result = CALLS.run(
         call, lambda: own(encoder, passed, stock) if own else stock.run(passed), passed
     )

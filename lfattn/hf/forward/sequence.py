@@ -174,9 +174,7 @@ def _checked_tokens(encoder: nn.Module, inputs: Inputs) -> Tensor:
     tokens, config = input_checks.tokens_of(inputs), encoder.config
     if tokens is None or tokens.shape[1] == 0:
         raise ValueError("A sharded model needs input_ids or inputs_embeds, of one token or more.")
-    if input_checks.wants_weights(encoder, inputs) or input_checks.wants_router_logits(
-        encoder, inputs
-    ):
+    if input_checks.looks_within(encoder, inputs):
         raise ValueError(
             "A model with a sharded sequence gives no attentions or router logits. Leave "
             "output_attentions and output_router_logits off."

@@ -63,20 +63,17 @@ def mark(tokenizer: object, marks: Inputs) -> None:
 
 def watch(kind: Any = PreTrainedTokenizerBase) -> None:
     """Those for layouts and tables have methods of their own."""
-    for name in _METHODS.keys() & vars(kind) if kind.__module__.startswith("transformers.") else ():
-        _wrap(kind, name)
+    if kind.__module__.startswith("transformers."):
+        for name in _METHODS.keys() & vars(kind):
+            _wrap(kind, name)
     for subclass in kind.__subclasses__():
         watch(subclass)
 
 
 @functools.cache
 def _wrap(kind: Any, name: str) -> None:
-    around = functools.partial(_encode, name)
-    setattr(
-        kind,
-        name,
-        wrapped(getattr(kind, name), lambda x, _: marked(x, LIMIT), around, *_METHODS[name]),
-    )
+    original, around = getattr(kind, name), functools.partial(_encode, name)
+    setattr(kind, name, wrapped(original, lambda x, _: marked(x, LIMIT), around, *_METHODS[name]))
 
 
 def _encode(
@@ -96,10 +93,8 @@ def _encode(
 def _without_limit(tokenizer: PreTrainedTokenizerBase, given: Inputs, stock: Original) -> Any:
     """`padding="max_length"` goes to the stock limit, or to the longest text if that is more."""
     usual = (marked(tokenizer, STOCK) or {}).get("model_max_length", MAX_LENGTH)
-    if (
-        tokenizer.model_max_length < MAX_LENGTH
-    ):  # the caller has set one, and lifts it for this call
-        given = given | ({"truncation": False} if "truncation" in given else {})
+    if tokenizer.model_max_length < MAX_LENGTH and "truncation" in given:
+        given = given | {"truncation": False}  # the caller has set a limit, and lifts it here
     if given.get("padding") != "max_length":
         return stock(given)
     if given.get("text") is not None and given.get("text_target") is not None:

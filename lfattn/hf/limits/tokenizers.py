@@ -21,9 +21,8 @@ def checked(given: object) -> Tokenizer:
             f"tokenizer must have a model_max_length, got a {type(tokenizer).__name__}. "
             "Pass what AutoTokenizer.from_pretrained returns."
         )
-    if isinstance(tokenizer, Sized) and len(tokenizer) <= len(
-        getattr(tokenizer, "all_special_ids", ())
-    ):
+    special = getattr(tokenizer, "all_special_ids", ())
+    if isinstance(tokenizer, Sized) and len(tokenizer) <= len(special):
         raise ValueError(
             "tokenizer has only special tokens, as when its folder holds no tokenizer files. "
             "Save the model's tokenizer into that folder, and load it again."
@@ -54,15 +53,11 @@ def lengthen(tokenizer: Tokenizer, length: int, before: int | None = None) -> No
         "padding": padding,
     }
     mark(tokenizer, {LIMIT: length, STOCK: marked(tokenizer, STOCK) or stock})
+    to_longest = padding and padding | {"length": None}
     if length < MAX_LENGTH:
-        _set(
-            tokenizer,
-            length,
-            truncation and truncation | {"max_length": length},
-            padding and padding | {"length": None},
-        )
+        _set(tokenizer, length, truncation and truncation | {"max_length": length}, to_longest)
     else:
-        _set(tokenizer, VERY_LARGE_INTEGER, None, padding and padding | {"length": None})
+        _set(tokenizer, VERY_LARGE_INTEGER, None, to_longest)
 
 
 def restore(tokenizer: Tokenizer, before: int) -> None:

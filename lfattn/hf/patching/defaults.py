@@ -97,9 +97,9 @@ def _completed(
     fields: Inputs = {"window": None, **given, "overlap": 0}
     checked = Settings(**fields)
     family, windows = target.family, target.own_windows()
-    stock = min(
-        x for x in (stock_length(target, around.trial), None if any(windows) else around.limit) if x
-    )
+    stock = stock_length(target, around.trial)
+    if around.limit and not any(windows):
+        stock = min(stock, around.limit)
     trained, is_named = checked.trained_length, _names_pattern(checked)
     # The paper's model, whose positions run through a table of their own, is for training.
     has_grown = (target.tables.length or 0) > (target.stock_length or 0)
@@ -127,9 +127,9 @@ def _completed(
     keeps_short = not is_named and found["window"] is not None
     found["full_length"] = (trained or stock) if keeps_short else None
 
-    rule = (
-        "none" if family.rule == "class" and not any(_class_tokens(target, around)) else family.rule
-    )
+    rule = family.rule
+    if rule == "class" and not any(_class_tokens(target, around)):
+        rule = "none"
     if rule == "ends" and keeps_short:
         rule = "question"
     return found | {"global_tokens": rule} | given
@@ -139,10 +139,8 @@ def _names_pattern(x: Settings) -> bool:
     """Whether the caller's options change the pattern, which then holds at every length."""
     for options in ({"dilation": x.dilation, "block": x.block}, *x.layers.values()):
         for name, value in options.items():
-            if (
-                name == "window"
-                or max(value if isinstance(value, Sequence) else [value], default=1) != 1
-            ):
+            values = value if isinstance(value, Sequence) else [value]
+            if name == "window" or max(values, default=1) != 1:
                 return True
     return x.window is not None or x.global_projections
 

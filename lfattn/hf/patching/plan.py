@@ -59,43 +59,9 @@ class PatchPlan:
                 setattr(config, name, getattr(target.attention[0], name))
         self.resize(config)
 
-        for module in target.encoder.modules():
-            if _holds_config(module):
-                vars(module)["config"] = config_view.view_of(vars(module)["config"])
-            for key, around in family.methods.items():
-                owner, _, name = key.rpartition(".")
-                classes = [cls.__name__ for cls in type(module).__mro__]
-                if hasattr(type(module), name) and (not owner or owner in classes):
-                    subclass.extend(module, {name: around})
-        for (module, run), layer in zip(target.runs(), self.layers, strict=True):
-            vars(module).setdefault(LAYERS, {})[run] = layer
-        for module, added in zip(target.attention, self.projections, strict=True):
-            for name, projection in added.items():
-                module.add_module(name, projection)
-            if family.forward or added:
-                subclass.extend(module, {"forward": family.forward or projections.around_attention})
-        for adapter in (
-            getattr(target.model, "peft_config", {}).values() if any(self.projections) else ()
-        ):
-            projections.adapt_too(adapter, target.attention[0])  # the copies have its layers
-        slices.prepare(target.encoder)
-        if not family.text:
-            waveforms.prepare(target.model)
-        for module in self.unpadded:
-            subclass.extend(module, {"forward": unpadding.around_layer})
-        if family.table is not None:
-            subclass.extend(
-                getattr(target.encoder, family.table.name), {"forward": family.table.forward}
-            )
-        if self.settings.table_length is not None and (period := self.settings.stock_length):
-            tables.lengthen_lookups(period, self.settings.is_sinusoid, target.is_placed)
-            slices_buffers = (
-                family.appends or target.signature.is_foreign or not target.takes_positions
-            )
-            for module, _ in tables.buffers if slices_buffers else ():
-                subclass.extend(module, {"__getattr__": placing.around_buffers})
-            if hasattr(target.encoder, LOAD_WEIGHTS):
-                subclass.extend(target.encoder, {LOAD_WEIGHTS: state_dicts.around_loading})
+        self._change_attention()
+        self._change_layers()
+        self._change_positions()
         if family.switch is not None:
             family.switch(target.encoder, True)
 
@@ -123,6 +89,48 @@ class PatchPlan:
         entries.attach(config, entry)
         for task_model in (target.model, *self.task_models):
             adopt(task_model, target.encoder, entry)
+
+    def _change_attention(self) -> None:
+        target, family = self.target, self.target.family
+        for module in target.encoder.modules():
+            if _holds_config(module):
+                vars(module)["config"] = config_view.view_of(vars(module)["config"])
+            for key, around in family.methods.items():
+                owner, _, name = key.rpartition(".")
+                classes = [cls.__name__ for cls in type(module).__mro__]
+                if hasattr(type(module), name) and (not owner or owner in classes):
+                    subclass.extend(module, {name: around})
+        for (module, run), layer in zip(target.runs(), self.layers, strict=True):
+            vars(module).setdefault(LAYERS, {})[run] = layer
+        for module, added in zip(target.attention, self.projections, strict=True):
+            for name, projection in added.items():
+                module.add_module(name, projection)
+            if family.forward or added:
+                subclass.extend(module, {"forward": family.forward or projections.around_attention})
+        if any(self.projections):  # the copies have each adapter's layers too
+            for adapter in getattr(target.model, "peft_config", {}).values():
+                projections.adapt_too(adapter, target.attention[0])
+
+    def _change_layers(self) -> None:
+        slices.prepare(self.target.encoder)
+        if not self.target.family.text:
+            waveforms.prepare(self.target.model)
+        for module in self.unpadded:
+            subclass.extend(module, {"forward": unpadding.around_layer})
+
+    def _change_positions(self) -> None:
+        target, family, tables = self.target, self.target.family, self.target.tables
+        if family.table is not None:
+            table = getattr(target.encoder, family.table.name)
+            subclass.extend(table, {"forward": family.table.forward})
+        if self.settings.table_length is None or not (period := self.settings.stock_length):
+            return
+        tables.lengthen_lookups(period, self.settings.is_sinusoid, target.is_placed)
+        if family.appends or target.signature.is_foreign or not target.takes_positions:
+            for module, _ in tables.buffers:
+                subclass.extend(module, {"__getattr__": placing.around_buffers})
+        if hasattr(target.encoder, LOAD_WEIGHTS):
+            subclass.extend(target.encoder, {LOAD_WEIGHTS: state_dicts.around_loading})
 
     @property
     def may_pool(self) -> bool:
@@ -211,12 +219,11 @@ class PatchPlan:
                 "patch that keeps that for short documents. Leave out the pattern or balance."
             )
         size = getattr(self.target.config, "vocab_size", 0)
-        for token in () if isinstance(rule, str) else rule:
-            if not 0 <= token < size:
-                raise ValueError(
-                    f"global_tokens holds id {token}, outside the vocabulary of {size}. "
-                    "Take ids from the model's tokenizer."
-                )
+        if not isinstance(rule, str) and (outside := [x for x in rule if not 0 <= x < size]):
+            raise ValueError(
+                f"global_tokens holds id {outside[0]}, outside the vocabulary of {size}. "
+                "Take ids from the model's tokenizer."
+            )
 
 
 def adopt(task_model: PreTrainedModel, encoder: nn.Module, entry: entries.Entry) -> None:
@@ -235,9 +242,10 @@ def strip(target: Target, task_models: Sequence[PreTrainedModel] = ()) -> PreTra
     """Undo all of a patch but the positions. Returns the encoder's config, no longer shared."""
     if target.state is not None and target.family.switch is not None:
         target.family.switch(target.encoder, False)
-    for module in target.attention if target.state and target.state.added_projections else ():
-        for name in projections.names_in(module) if projections.has_global(module) else ():
-            delattr(module, name + projections.SUFFIX)
+    if target.state is not None and target.state.added_projections:
+        for module in filter(projections.has_global, target.attention):
+            for name in projections.names_in(module):
+                delattr(module, name + projections.SUFFIX)
 
     models, tables = (target.model, *task_models), target.tables
     before = [] if target.family.text else waveforms.feature_encoders(target.model)

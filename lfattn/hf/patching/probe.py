@@ -223,7 +223,8 @@ def _spoil(twin: Target, wide: Settings, projections: bool) -> None:
     if not projections:
         narrow = dataclasses.replace(wide, window=0, global_tokens="none", every_layer=True)
         PatchPlan(twin, narrow).apply()
-    for module in twin.attention if projections else ():
+        return
+    for module in twin.attention:
         for name, child in module.named_children():
             if name.endswith(SUFFIX):
                 child.register_forward_hook(lambda module, inputs, out: -out)

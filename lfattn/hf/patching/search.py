@@ -46,8 +46,9 @@ def targets(model: nn.Module) -> list[tuple[Target, list[PreTrainedModel]]]:
 
 def patched_targets(module: nn.Module, path: str = "") -> Iterator[tuple[str, Target]]:
     """The outermost models that each hold one patched encoder, by their names in `module`."""
-    encoders = patched_encoders(module)
-    if isinstance(module, PreTrainedModel) and encoders:
+    if not (encoders := patched_encoders(module)):
+        return
+    if isinstance(module, PreTrainedModel):
         with contextlib.suppress(UnsupportedModelError if state_of(module) is None else ()):  # type: ignore[arg-type]
             target = Target(module)
             if [target.encoder] == encoders:
@@ -58,7 +59,7 @@ def patched_targets(module: nn.Module, path: str = "") -> Iterator[tuple[str, Ta
             f"This {type(module).__name__} was patched as part of another model, or has gained "
             "other attention since. Call lfattn.patch on the whole model again."
         )
-    for name, child in module.named_modules(remove_duplicate=False) if encoders else ():
+    for name, child in module.named_modules(remove_duplicate=False):
         if name and "." not in name:  # `named_children` would name a shared one only once
             yield from patched_targets(child, f"{path}.{name}".lstrip("."))
 
@@ -98,8 +99,10 @@ def _task_models_of(model: PreTrainedModel) -> list[PreTrainedModel]:
 
     They share its config, and must take its keywords.
     """
+    if model.base_model is not model:
+        return [model]
     found = []
-    for other in holders_of(model) if model.base_model is model else ():
+    for other in holders_of(model):
         if isinstance(other, PreTrainedModel):
             held = [x for x in other.children() if isinstance(x, PreTrainedModel)]
             within = FAMILIES.get(other.config.model_type, TEXT).within

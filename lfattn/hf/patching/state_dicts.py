@@ -11,12 +11,8 @@ def around_loading(encoder: nn.Module, inputs: Inputs, stock: Stock) -> object:
     state: State = getattr(encoder, STATE)
     held, (name, reserved) = state.settings.table_length, state.table or ("", 0)
     stored = inputs["state_dict"].get(f"{inputs['prefix']}{name}.weight")
-    if (
-        held
-        and stored is not None
-        and stored.dim() == 2
-        and (length := len(stored) - reserved) > held
-    ):
+    is_table = stored is not None and stored.dim() == 2
+    if held and is_table and (length := len(stored) - reserved) > held:
         raise RuntimeError(
             f"These weights have {length} positions, and the model has {held}. First call "
             f"lfattn.patch(model, max_length={length}), with the other options that they were "

@@ -39,8 +39,9 @@ class Tables:
     ) -> None:
         self.setting = family.length
         self.size: int | None = getattr(config, family.length, None) if family.text else None
-        parts = [encoder, decoder] if family.length == "max_position_embeddings" else [encoder]
-        parts = [] if self.size is None else parts
+        parts = [] if self.size is None else [encoder]
+        if parts and decoder is not None and family.length == "max_position_embeddings":
+            parts.append(decoder)
         # A patched encoder knows its table, also if that has been given another number of rows.
         known = state.table[0] if state and state.table else None
         found = [_tables_in(x, self.size or 0, known if x is encoder else None) for x in parts]
@@ -49,7 +50,7 @@ class Tables:
         self.copies = [
             module
             for part in parts
-            for name, module in (() if part is None else part.named_modules())
+            for name, module in part.named_modules()
             if name.rpartition(".modules_to_save.")[0].rpartition(".")[2] in _TABLES
             if isinstance(module, nn.Embedding)
         ]
@@ -60,7 +61,7 @@ class Tables:
             for tables in found
             for name, table in tables.items()
         )
-        modules = [module for part in parts if part is not None for module in part.modules()]
+        modules = [module for part in parts for module in part.modules()]
         self.generated = [module for module in modules if hasattr(type(module), "make_weights")]
         self.buffers = [
             (module, name)
@@ -163,10 +164,10 @@ def check_wrappers(model: nn.Module) -> None:
                     raise changed("torch", f"lfattn doesn't know this {type(module).__name__}")
 
 
-def _tables_in(part: nn.Module | None, size: int, known: str | None) -> dict[str, nn.Embedding]:
+def _tables_in(part: nn.Module, size: int, known: str | None) -> dict[str, nn.Embedding]:
     """Those that the config's length sizes. A user's own may go by the same name."""
     found: dict[str, Any] = {}
-    for name, module in () if part is None else part.named_modules():
+    for name, module in part.named_modules():
         plain = unwrapped(name, WRAPPED | _ADAPTED)
         is_named = plain.rpartition(".")[2] in _TABLES
         own = dict(module.named_parameters(recurse=False)) if is_named else {}

@@ -119,8 +119,8 @@ class Target:
         found: dict[nn.Module, None] = {}
         attention = set(self.attention)
         seen: set[nn.Module] = set()
-        for stack in self.encoder.modules():
-            for member in stack if isinstance(stack, nn.ModuleList) else ():
+        for stack in (x for x in self.encoder.modules() if isinstance(x, nn.ModuleList)):
+            for member in stack:
                 within = set() if member is None else attention.intersection(member.modules())
                 if within - seen:
                     # Beneath a checkpointing or compiling wrapper, which passes its arguments on.

@@ -1,4 +1,4 @@
-"""What may be special about a model type. `lfattn.hf.models` fills in a row for each."""
+"""What may be special about a model type. `families/table.py` has a row for each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

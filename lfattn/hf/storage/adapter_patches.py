@@ -92,19 +92,29 @@ def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[
     with _listing(model, names, going):
         if entry == current(model):
             return
-        for target, own_entry in formats.by_encoder(model, entry) if entry else ():
-            settings = _as_trained(target, formats.settings_for(target, own_entry))
-            if target.state and target.state.added_projections and are_others:
-                _refuse_loss(not settings.global_projections)
-            if target.state is None or not _are_alike(settings, target.settings()):
-                PatchPlan(target, settings).apply()
-                holders.lengthen(target.encoder, _wrappers(target, model))
-        for _, target in [] if entry else list(patched_targets(model)):
-            assert target.state is not None
-            has_grown = target.tables.length != target.stock_length
-            _refuse_loss(are_others and (has_grown or target.state.added_projections))
-            undo(target)
-            holders.restore(target.encoder, target.state.settings, _wrappers(target, model), ())
+        if entry:
+            _apply(model, entry, are_others)
+        else:
+            _remove(model, are_others)
+
+
+def _apply(model: nn.Module, entry: Entry, are_others: bool) -> None:
+    for target, own_entry in formats.by_encoder(model, entry):
+        settings = _as_trained(target, formats.settings_for(target, own_entry))
+        if target.state and target.state.added_projections and are_others:
+            _refuse_loss(not settings.global_projections)
+        if target.state is None or not _are_alike(settings, target.settings()):
+            PatchPlan(target, settings).apply()
+            holders.lengthen(target.encoder, _wrappers(target, model))
+
+
+def _remove(model: nn.Module, are_others: bool) -> None:
+    for _, target in list(patched_targets(model)):
+        assert target.state is not None
+        has_grown = target.tables.length != target.stock_length
+        _refuse_loss(are_others and (has_grown or target.state.added_projections))
+        undo(target)
+        holders.restore(target.encoder, target.state.settings, _wrappers(target, model), ())
 
 
 def _as_trained(target: Target, trained: Settings) -> Settings:

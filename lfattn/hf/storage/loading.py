@@ -45,11 +45,10 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
         # The models within it are built stock, and patched as parts of this one.
         config = entries.detach(copy.deepcopy(given))
         stub.remove(vars(config))
-        stock.__init__(
-            self,
-            *([config, *args[1:]] if args else []),
-            **kwargs | ({} if args else {"config": config}),
-        )
+        if args:
+            stock.__init__(self, config, *args[1:], **kwargs)
+        else:
+            stock.__init__(self, config=config, **kwargs)
         try:
             if entries.KEY in vars(given):
                 _patch_as_saved(self, vars(given)[entries.KEY])
@@ -62,11 +61,9 @@ def builder(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
 
 def _patch_as_saved(model: PreTrainedModel, entry: entries.Entry) -> None:
     for target, own_entry in formats.by_encoder(model, entry):
-        if any(
-            getattr(target.config, name, None) != x
-            for name, x in own_entry.get("config", {}).items()
-        ):
-            _rebuild(target, own_entry["config"])
+        changes = own_entry.get("config", {})
+        if any(getattr(target.config, name, None) != x for name, x in changes.items()):
+            _rebuild(target, changes)
             target = Target(target.model)
         settings = formats.settings_for(target, own_entry)
         if settings.global_projections and not hasattr(model, WEIGHTS_REPORT):

@@ -160,9 +160,8 @@ def _stamp_towers(model: PreTrainedModel, config: Entry, by_path: dict[str, Entr
         kind = target.model.config.model_type
         parts = [x for x in config.values() if isinstance(x, dict) and x.get("model_type") == kind]
         if len(parts) == 1 and unwrapped(path) in by_path:
-            parts[0] |= entries.guards(target.model.config) | {
-                entries.KEY: by_path[unwrapped(path)]
-            }
+            parts[0] |= entries.guards(target.model.config)
+            parts[0][entries.KEY] = by_path[unwrapped(path)]
 
 
 def _writes(options: Inputs) -> bool:

@@ -51,10 +51,9 @@ def groups(encoder: nn.Module, inputs: Inputs, stock: Stock) -> list[Group]:
 def _can_split(encoder: nn.Module, inputs: Inputs, state: State) -> bool:
     """Only if each input and output goes by row, and nothing reads a row's last position."""
     shape, family = inputs["attention_mask"].shape, state.family
-    looks_within = input_checks.wants_weights(encoder, inputs) or input_checks.wants_router_logits(
-        encoder, inputs
-    )
-    if looks_within or not family.text or family.reads_padding or family.appends:
+    if not family.text or family.reads_padding or family.appends:
+        return False
+    if input_checks.looks_within(encoder, inputs):
         return False
     for name, x in inputs.items():
         if x is not None and name.startswith(("cu_seq_lens", "encoder_", "query_", "lengths")):

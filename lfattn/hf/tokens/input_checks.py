@@ -38,8 +38,9 @@ def wants_weights(encoder: nn.Module, inputs: Inputs) -> bool:
     return _asked(encoder, inputs, "output_attentions")
 
 
-def wants_router_logits(encoder: nn.Module, inputs: Inputs) -> bool:
-    return _asked(encoder, inputs, "output_router_logits")
+def looks_within(encoder: nn.Module, inputs: Inputs) -> bool:
+    """Whether the caller wants outputs from within the layers, in the shape of the whole batch."""
+    return wants_weights(encoder, inputs) or _asked(encoder, inputs, "output_router_logits")
 
 
 def _asked(encoder: nn.Module, inputs: Inputs, name: str) -> bool:

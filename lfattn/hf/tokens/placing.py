@@ -32,12 +32,8 @@ def apply(
     held = settings.table_length
     may_outrun = held is not None and not is_known(tokens.shape[1] <= held)
     shifts = _shifts_left(encoder, call, layout, can_place)
-    if (
-        placed is None
-        and (may_outrun or (shifts and state.is_absolute))
-        and can_place
-        and not family.relative
-    ):
+    needs_positions = may_outrun or (shifts and state.is_absolute)
+    if placed is None and needs_positions and can_place and not family.relative:
         placed = positions.as_stock(inputs, tokens, state)
     lacks_types = "token_type_ids" in names and passed.get("token_type_ids") is None
     if (may_outrun or restarts) and state.slices_types and lacks_types:
