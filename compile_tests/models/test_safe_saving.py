@@ -98,7 +98,7 @@ def killed_while_moving(model, folder):
     replace, killed = Path.replace, folder.with_name("killed")
 
     def copying(source, target):
-        if source.name == "model.safetensors":
+        if source.suffix == ".safetensors" and not killed.exists():
             shutil.copytree(folder, killed)
         return replace(source, target)
 
@@ -120,6 +120,38 @@ def test_a_killed_save_never_replaces_newer_files(later, tmp_path):
         lfattn.from_pretrained(killed)
     versions("adapter")[0].save_pretrained(killed)
     assert (killed / "model.safetensors").read_bytes() == before
+
+
+def test_a_killed_save_that_cannot_be_finished_says_where_its_files_are(tmp_path):
+    new = versions("model")[1]
+    killed = killed_while_moving(new, tmp_path / "model")
+    (killed / "model.safetensors").write_bytes(b"copied later")
+    with pytest.raises(OSError, match=r"was killed.*\.lfattn-saving-\*/new"):
+        lfattn.from_pretrained(killed)
+    for path in list(killed.glob(".lfattn-saving-*/new/*")):
+        path.replace(killed / path.name)
+    assert_same(lfattn.from_pretrained(killed), new)
+
+
+def test_a_killed_save_is_finished_in_a_subfolder(tmp_path):
+    new = versions("model")[1]
+    killed = killed_while_moving(new, tmp_path / "model")
+    assert_same(lfattn.from_pretrained(tmp_path, subfolder=killed.name), new)
+
+
+def test_a_killed_save_is_finished_from_a_named_adapters_folder(tmp_path):
+    model = peft.get_peft_model(versions("model")[0], peft.LoraConfig(), adapter_name="named")
+    killed = killed_while_moving(model, tmp_path / "model")
+    versions("adapter")[0].load_adapter(killed / "named", "second")
+    assert contents(killed / "named") == contents(tmp_path / "model" / "named")
+
+
+def test_files_keep_their_permissions(tmp_path):
+    old, new = versions("model")
+    old.save_pretrained(tmp_path)
+    (tmp_path / "config.json").chmod(0o600)
+    new.save_pretrained(tmp_path)
+    assert (tmp_path / "config.json").stat().st_mode & 0o777 == 0o600
 
 
 def test_many_that_wait_for_a_killed_save_finish_it_once(tmp_path):

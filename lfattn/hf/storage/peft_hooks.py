@@ -119,9 +119,9 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
     name, config = given.get("adapter_name") or "default", given.get("peft_config")
     config = given.get("config", config)
     if config is None and (source := given.get("model_id") or given.get("peft_model_id")):
-        staging.finish_if_killed(Path(source))
+        hub = hub_options(given | (given.get("adapter_kwargs") or {}))
+        staging.finish_if_killed(Path(source, hub.get("subfolder") or ""))
         with contextlib.suppress(OSError, ValueError):  # PEFT needs none for a name that it has
-            hub = hub_options(given | (given.get("adapter_kwargs") or {}))
             config = peft.PeftConfig.from_pretrained(str(source), **hub)
     if config is None or not _is_ours(self, [config]):
         return stock(given)

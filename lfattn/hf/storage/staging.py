@@ -34,6 +34,8 @@ def staged(folder: Path) -> Iterator[Path]:
         names = [str(x.relative_to(new)) for x in new.rglob("*") if x.is_file()]
         for path in filter(Path.is_file, (folder / name for name in names)):
             path.open("ab").close()  # a rename would replace a file that is read-only
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                shutil.copymode(path, new / path.relative_to(folder))
         (scratch / "names").write_text(json.dumps(names), encoding="utf-8")
         _take_turn(scratch)
         (scratch / "names").touch()  # a file that is newer than this is not ours to replace
@@ -47,8 +49,16 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def finish_if_killed(folder: Path) -> None:
     """Or waits for the save, if it may be alive."""
-    if _is_unfinished(folder):
-        _wait_for_turn(folder)
+    if not _is_unfinished(folder):
+        return
+    for saved in (folder, folder.resolve().parent):  # a named adapter is saved with its parent
+        _wait_for_turn(saved)
+    if any(_is_placeholder(folder / name) for name in _CONFIGS):
+        raise OSError(
+            f"A save into {folder} was killed, and can't be finished, since some files there are "
+            f"newer than it. Save again. Or, if they were only copied, move what is left in "
+            f"{PREFIX}*/new into their place."
+        )
 
 
 def _take_turn(scratch: Path) -> None:
