@@ -8,6 +8,7 @@ import torch
 from peft.utils.hotswap import hotswap_adapter
 from sentence_transformers import SentenceTransformer
 from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
@@ -111,6 +112,65 @@ def test_an_adapter_that_is_used_without_its_patch(trained, first, use):
     with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
         use(model)
         model(**tokens())
+    model.set_adapter("second")
+    trained["long"][1](model)
+
+
+@pytest.mark.parametrize("use", list(USES.values())[:3], ids=list(USES)[:3])
+@pytest.mark.parametrize("first", ["plain", "narrow"])
+def test_compiled_code_checks_its_adapters_too(trained, first, use):
+    model = by_peft(trained[first][0])
+    model.load_adapter(trained["long"][0], "second")
+    trained[first][1](torch.compile(model, backend="eager", fullgraph=True))
+    compiled = torch.compile(model, backend="eager")
+    trained[first][1](compiled)
+    with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        use(compiled)
+        compiled(**tokens(50))
+    model.set_adapter("second")
+    trained["long"][1](compiled)
+
+
+def test_another_adapter_is_never_merged_into_weights_that_outlast_it(trained):
+    model = by_peft(trained["narrow"][0])
+    model.load_adapter(trained["long"][0], "second")
+    with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        model.merge_adapter(["second"])
+    model.merge_adapter()
+    trained["narrow"][1](model.unload())
+
+
+@pytest.mark.parametrize("first", [None, {"window": 2}])
+def test_the_encoder_of_a_head_checks_its_adapters_too(first, tmp_path):
+    def head():
+        return tiny("bert", AutoModelForSequenceClassification)
+
+    peft.get_peft_model(lfattn.patch(head(), window=8), lora()).save_pretrained(tmp_path)
+    model = peft.get_peft_model(lfattn.patch(head(), **first) if first else head(), lora())
+    model.load_adapter(tmp_path, "second")
+    model.delete_adapter("default")
+    with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        model.get_base_model().bert(**tokens())
+
+
+def test_an_adapter_brings_the_separator_that_it_was_trained_with(tmp_path):
+    def patched(separator):
+        model = tiny("bert")
+        model.config.eos_token_id = separator
+        return lfattn.patch(model, window=4, global_tokens="question")
+
+    ids = torch.arange(10, 50)[None]
+    ids[0, 8] = 7
+    model = peft.get_peft_model(patched(7), lora()).eval()
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="trained under other lfattn settings"):
+        loaded = peft.PeftModel.from_pretrained(patched(2), tmp_path)
+    assert_close(loaded(input_ids=ids)[0], model(input_ids=ids)[0])
+
+
+def test_a_mixed_model_takes_a_second_adapter(trained):
+    model = peft.PeftMixedModel.from_pretrained(tiny("bert"), trained["long"][0])
+    model.load_adapter(trained["long"][0], "second")
     model.set_adapter("second")
     trained["long"][1](model)
 

@@ -25,13 +25,21 @@ from lfattn.hf.surgery import subclass
 
 OWN = ""  # in the list, the patch that the model had before an adapter brought one
 # These change no output, at any length that both can read.
-_ASIDE = {"max_length", "stock_length", "tokenizer_length", "separator", "unpad", "config"}
-_ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens", "separator_count", "asked"}
+_ASIDE = {"max_length", "stock_length", "tokenizer_length", "unpad", "config"}
+_ASIDE |= {"table_length", "is_sinusoid", "splits", "class_tokens", "asked"}
 
 
 def listed(model: nn.Module) -> dict[str, Entry]:
     """An empty entry stands for no patch. `model` is the module that PEFT was given."""
     return dict(vars(model).get(OTHER_PATCHES, {}))
+
+
+def set_listed(model: nn.Module, patches: dict[str, Entry]) -> None:
+    """Its base model checks its adapters too, since that may be called alone."""
+    for part in {model, getattr(model, "base_model", model)}:
+        vars(part)[OTHER_PATCHES] = patches
+        if patches.keys() - {OWN} and not subclass.is_extended(part):
+            subclass.extend(part, {"forward": around_adapted})
 
 
 def current(model: nn.Module) -> Entry:
@@ -136,7 +144,7 @@ def _as_trained(target: Target, trained: Settings) -> Settings:
 
 def _are_alike(first: Settings, second: Settings) -> bool:
     """Apart from what `patch` found out, or was told, on the way to them."""
-    found = ("tokenizer_length", "separator", "separator_count", "asked", "is_sinusoid")
+    found = ("tokenizer_length", "asked", "is_sinusoid")
     return dataclasses.replace(first, **{x: getattr(second, x) for x in found}) == second
 
 
@@ -159,9 +167,7 @@ def _listing(model: nn.Module, names: Collection[str], going: Collection[str]) -
     yield
     now = current(model)
     staying = {name: x or {} for name, x in before.items() if name not in going}
-    vars(model)[OTHER_PATCHES] = {name: x for name, x in staying.items() if differ(x, now)}
-    if listed(model).keys() - {OWN} and not subclass.is_extended(model):
-        subclass.extend(model, {"forward": around_adapted})
+    set_listed(model, {name: x for name, x in staying.items() if differ(x, now)})
 
 
 def _pattern(entry: object) -> object:

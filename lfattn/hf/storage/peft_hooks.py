@@ -18,7 +18,7 @@ from lfattn.hf.forward.heads import around_prompted
 from lfattn.hf.patching import entries
 from lfattn.hf.patching.entries import Entry
 from lfattn.hf.patching.search import patched_targets
-from lfattn.hf.state.patched import OTHER_PATCHES, patched_encoders
+from lfattn.hf.state.patched import patched_encoders
 from lfattn.hf.storage import adapter_patches, saving, staging
 from lfattn.hf.storage.loading import hub_options
 from lfattn.hf.surgery import subclass
@@ -39,7 +39,8 @@ def install() -> None:
         (peft.PeftModel, "set_adapter", _has_other_patches, _activate),
         (PreTrainedModel, "set_adapter", _has_other_patches, _activate),
         (BaseTuner, "merge_and_unload", _has_other_patches, _merge),
-        (peft.LoraModel, "add_weighted_adapter", _has_other_patches, _mix, "adapters"),
+        (BaseTuner, "merge_adapter", _has_other_patches, _combine, "adapter_names"),
+        (peft.LoraModel, "add_weighted_adapter", _has_other_patches, _combine, "adapters"),
         (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
     ):
         setattr(owner, name, wrapped(getattr(owner, name), is_ours, wrapper, *usual))
@@ -85,14 +86,15 @@ def _activate(self: nn.Module, given: Inputs, stock: Original) -> object:
 def _merge(self: BaseTuner, given: Inputs, stock: Original) -> object:
     """The merged weights need their patch, which is then the model's own."""
     model = _adapted(self)
-    adapter_patches.refuse_others(model, given.get("adapter_names") or self.active_adapters)
-    result = stock(given)
-    del vars(model)[OTHER_PATCHES]
+    result = _combine(self, given, stock)
+    adapter_patches.set_listed(model, {})
     return result
 
 
-def _mix(self: BaseTuner, given: Inputs, stock: Original) -> object:
-    adapter_patches.refuse_others(_adapted(self), given["adapters"])
+def _combine(self: BaseTuner, given: Inputs, stock: Original) -> object:
+    """Weights that go into others lose their record, so they must be on the model's patch."""
+    names = given.get("adapters") or given.get("adapter_names") or self.active_adapters
+    adapter_patches.refuse_others(_adapted(self), names)
     return stock(given)
 
 
@@ -103,7 +105,7 @@ def _adapted(self: Any) -> nn.Module:
 
 
 def _inject(self: BaseTuner, given: Inputs, stock: Original) -> object:
-    model, config = given["model"], self.peft_config[given["adapter_name"]]
+    model, config = self.model, self.peft_config[given["adapter_name"]]
     entry = _entry_in(config) or adapter_patches.current(model)
     with _receiving(self, model, given["adapter_name"], entry):
         added = [x for _, x in patched_targets(model) if x.state and x.state.added_projections]

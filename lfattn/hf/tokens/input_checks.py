@@ -118,7 +118,7 @@ def by_key(mask: Tensor | None) -> Tensor | None:
 
 def check_adapters(model: nn.Module, prompt: str | None = None) -> None:
     """PEFT has more ways to use an adapter than `set_adapter`. Earlier releases listed None."""
-    others = {} if torch.compiler.is_compiling() else vars(model).get(OTHER_PATCHES, {})
+    others = getattr(model, OTHER_PATCHES, {})
     if not any(name and entry is not None for name, entry in others.items()):
         return
     used = [prompt] if prompt else list(active_adapters(model))
