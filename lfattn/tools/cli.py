@@ -13,7 +13,7 @@ COMMANDS = {"info": info, "check": check, "build": build, "convert": convert}
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="lfattn", description="Longformer attention for PyTorch.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=f"lfattn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
