@@ -118,6 +118,9 @@ def _reference(model_type):
     for name, buffer in model.named_buffers():
         if name.endswith("embed_sum"):  # Mimi's codebooks, which start as zeros
             buffer.normal_()
+    for name, parameter in model.named_parameters():
+        if name.endswith("qk_norm.temp"):  # ZAYA's scale of its keys, at which 0 hides all scores
+            torch.nn.init.ones_(parameter)
     return model
 
 
