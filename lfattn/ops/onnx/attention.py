@@ -229,7 +229,7 @@ class _Attention:
         if self.pattern.causal:
             j = j.select(j <= op.ReduceMax(i))
         if self.is_shown is not None:  # If all are hidden, they stay: OpenVINO can't reduce none.
-            j = j.select(self.is_shown[j] | self._has_none(self.is_shown[j]))
+            j = j.select(self.is_shown[j] | self._has_none(self.is_shown[j], 0))
         return j
 
     def _in_band(self, tile: _QueryTile, dilation: int) -> Symbol | None:
@@ -273,13 +273,13 @@ class _Attention:
             return _Scores(scores, None)
         if biases:  # which may be -inf
             seen = ~scores.equals(self._number(-math.inf))
-        tests = [] if seen is None else [seen]
-        tests += [] if self.is_shown is None else [self.is_shown[tile.j]]
-        return _Scores(scores, functools.reduce(operator.or_, map(self._has_none, tests)))
+        tests = [] if seen is None else [self._has_none(seen, 2 if biases else 1)]
+        tests += [] if self.is_shown is None else [self._has_none(self.is_shown[tile.j], 0)]
+        return _Scores(scores, functools.reduce(operator.or_, tests))
 
-    def _has_none(self, flags: Symbol) -> Symbol:
-        """Along the last axis, which is kept."""
-        return ~self.op.ReduceMax(flags.to(ir.DataType.UINT8), [-1]).to(BOOL)
+    def _has_none(self, flags: Symbol, axis: int) -> Symbol:
+        """The axis is kept. ONNX Runtime 1.23 ignores a negative one if the tensor is empty."""
+        return ~self.op.ReduceMax(flags.to(ir.DataType.UINT8), [axis]).to(BOOL)
 
     def _biases(self, tile: _QueryTile) -> list[Symbol]:
         """The terms to add to the scores, each (heads, T, K)."""
