@@ -157,8 +157,9 @@ PARTS: dict[str, Any] = {
         ),
     ),
     "replays": (
-        ["compile_tests/models/test_setups.py", "-k", "checkpoints_its_encoder and plain"],
-        ("no scope", _HF, "super().__init__(1)", "super().__init__(0)"),
+        ["compile_tests/models/test_setups.py", "-k", "checkpoints_its and True"],
+        ("no scope", _HF, "scope.is_replayed = True", "pass"),
+        ("no scope for compiled code", _HF, "super().__init__(1)", "super().__init__(0)"),
     ),
     "answers": (
         ["compile_tests/models/test_answers.py", "-k", "repeat_below or libraries"],

@@ -118,6 +118,17 @@ def test_a_head_that_checkpoints_its_encoder(reentrant, inner):
     assert_close(gradients(model, *calls), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_head_that_checkpoints_its_compiled_encoder(reentrant):
+    model = lfattn.patch(Head(tiny("bert")), window=4, max_length=1)
+    model.bert.pooler = None  # unused, so only compiled code would give it gradients
+    calls = marked(), tokens(), marked()
+    expected = gradients(model, *calls)
+    model.around = functools.partial(checkpoint, use_reentrant=reentrant)
+    model.bert.compile(backend="aot_eager", fullgraph=True)
+    assert_close(gradients(model, *calls), expected, **CLOSE)
+
+
 def test_a_backward_that_raised_leaves_no_masks_behind():
     model, inputs = lfattn.patch(Head(tiny("bert")), window=4, max_length=1), tokens()
     expected = model.bert(**inputs)[0]

@@ -89,7 +89,7 @@ def test_no_norm_of_bert_takes_a_whole_long_input(given):
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
 def test_embeddings_that_count_their_own_positions_are_left_whole(model_type):
     model = lfattn.patch(tiny(model_type, max_position_embeddings=LENGTH + 2), window=8)
-    inputs = tokens(LENGTH)
+    inputs = {"input_ids": tokens(LENGTH)["input_ids"]}  # with padding, we would give positions
     assert_close(run(model, inputs)[0], model(**inputs)[0])
 
 
