@@ -1,5 +1,6 @@
 """`make compile-matrix`: the Triton kernels' registers, spills and loads, for every target."""
 
+import argparse
 import itertools
 import sys
 from collections.abc import Iterator
@@ -24,13 +25,21 @@ def faults(arch: int | str, found: Report, is_real: bool) -> Iterator[str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "archs",
+        nargs="*",
+        type=lambda x: int(x) if x.isdigit() else x,
+        default=list(SHARED_MEMORY),
+        help="default: %(default)s",
+    )
+    archs = parser.parse_args().archs
     real = [(name, torch.bfloat16, size) for name, size in REAL]
     variants = [(name, torch.bfloat16, 64) for name in FEATURES if name != "everything"]
     variants += [*real, ("model", torch.float16, 64)]
     variants += itertools.product(
         ["model", "everything"], [torch.bfloat16, torch.float32], [64, 128, 256]
     )
-    archs = [int(x) if x.isdigit() else x for x in sys.argv[1:]] or SHARED_MEMORY
     rows, wrong = [["GPU", "features", "dtype", "size", "kernel", *Report._fields]], []
     for arch, chosen in itertools.product(archs, dict.fromkeys(variants)):
         print("compiling {}, {}, size {} for {}".format(*chosen, arch), file=sys.stderr)
