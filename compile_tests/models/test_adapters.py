@@ -94,10 +94,13 @@ def test_adapters_that_one_model_cannot_serve_together(trained, tmp_path):
     trained["narrow"][1](model)
 
 
-USES = {
+# Only a call of the model finds these out. A merge is refused at once.
+SWITCHES = {
     "through the tuner": lambda x: x.base_model.set_adapter("second"),
     "the other deleted": lambda x: x.delete_adapter("default"),
     "in a mixed batch": lambda x: x.eval()(**tokens(), adapter_names=["default", "second"]),
+}
+USES = SWITCHES | {
     "merged": lambda x: x.merge_adapter(["second"]),
     "merged for good": lambda x: x.merge_and_unload(adapter_names=["second"]),
     "in a mix": lambda x: x.add_weighted_adapter(["second"], [1.0], "mix"),
@@ -116,7 +119,7 @@ def test_an_adapter_that_is_used_without_its_patch(trained, first, use):
     trained["long"][1](model)
 
 
-@pytest.mark.parametrize("use", list(USES.values())[:3], ids=list(USES)[:3])
+@pytest.mark.parametrize("use", SWITCHES.values(), ids=SWITCHES)
 @pytest.mark.parametrize("first", ["plain", "narrow"])
 def test_compiled_code_checks_its_adapters_too(trained, first, use):
     model = by_peft(trained[first][0])
