@@ -27,7 +27,7 @@ def from_pretrained(
     """
     check_folder(path)
     hub = hub_options(options)
-    staging.finish_if_killed(Path(path, hub.get("subfolder") or ""))
+    staging.finish_if_killed(path, hub.get("subfolder"))
     if model_class is not None and _is_sentence_model(model_class):
         return _if_patched(path, model_class(os.fspath(path), **options))
     if find_adapter_config_file(os.fspath(path), **hub) is not None:

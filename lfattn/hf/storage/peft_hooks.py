@@ -122,7 +122,7 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
     config = given.get("config", config)
     if config is None and (source := given.get("model_id") or given.get("peft_model_id")):
         hub = hub_options(given | (given.get("adapter_kwargs") or {}))
-        staging.finish_if_killed(Path(source, hub.get("subfolder") or ""))
+        staging.finish_if_killed(source, hub.get("subfolder"))
         with contextlib.suppress(OSError, ValueError):  # PEFT needs none for a name that it has
             config = peft.PeftConfig.from_pretrained(str(source), **hub)
     if config is None or not _is_ours(self, [config]):

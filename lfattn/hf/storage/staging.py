@@ -47,8 +47,9 @@ def staged(folder: Path) -> Iterator[Path]:
     _remove_abandoned(folder)
 
 
-def finish_if_killed(folder: Path) -> None:
+def finish_if_killed(path: str | os.PathLike[str], subfolder: str | None) -> None:
     """Or waits for the save, if it may be alive."""
+    folder = Path(path, subfolder or "")
     if not _is_unfinished(folder):
         return
     for saved in (folder, folder.resolve().parent):  # a named adapter is saved with its parent
