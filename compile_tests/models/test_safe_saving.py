@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -126,9 +127,11 @@ def test_a_killed_save_that_cannot_be_finished_says_where_its_files_are(tmp_path
     new = versions("model")[1]
     killed = killed_while_moving(new, tmp_path / "model")
     (killed / "model.safetensors").write_bytes(b"copied later")
-    with pytest.raises(OSError, match=r"was killed.*\.lfattn-saving-\*/new"):
+    versions("model")[0].save_pretrained(killed / ".lfattn-saving-another" / "new")
+    with pytest.raises(OSError, match="was killed") as refusal:
         lfattn.from_pretrained(killed)
-    for path in list(killed.glob(".lfattn-saving-*/new/*")):
+    named = re.search(r"move the files in (\S+)", str(refusal.value))[1]
+    for path in list((killed / named).iterdir()):
         path.replace(killed / path.name)
     assert_same(lfattn.from_pretrained(killed), new)
 

@@ -20,7 +20,8 @@ _TURN = f"{PREFIX}turn"  # holds the name of the hidden folder whose files are m
 _LONGEST_TURN, _LONGEST_PAUSE = 60, 3600
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index(.*)\.json)?")
-_UNFINISHED = b"A save was killed while it moved files. lfattn.from_pretrained finishes it.\n"
+# In place of a config, followed by the name of the hidden folder.
+_UNFINISHED = b"A save was killed while it moved files. lfattn.from_pretrained finishes it from "
 
 
 @contextlib.contextmanager
@@ -52,14 +53,16 @@ def finish_if_killed(path: str | os.PathLike[str], subfolder: str | None) -> Non
     folder = Path(path, subfolder or "")
     if not _is_unfinished(folder):
         return
+    awaited = {folder / name: _awaited(folder / name) for name in _CONFIGS}
     for saved in (folder, folder.resolve().parent):  # a named adapter is saved with its parent
         _wait_for_turn(saved)
-    if any(_is_placeholder(folder / name) for name in _CONFIGS):
-        raise OSError(
-            f"A save into {folder} was killed, and can't be finished, since some files there are "
-            f"newer than it. Save again. Or, if they were only copied, move what is left in "
-            f"{PREFIX}*/new into their place."
-        )
+    for config, hidden in awaited.items():
+        if hidden and hidden == _awaited(config):
+            raise OSError(
+                f"A save into {folder} was killed, and can't be finished, since some files there "
+                "are newer than it. Save again. Or, if they were only copied, move the files in "
+                f"{hidden}/new to the folder that holds {hidden}."
+            )
 
 
 def _take_turn(scratch: Path) -> None:
@@ -90,7 +93,7 @@ def _end_killed_save(folder: Path) -> None:
     """It is finished only if it had begun to move its files, and nothing was written since."""
     killed = _mover(folder)
     if killed is not None and _is_unfinished(folder):
-        targets = (x for x in _replaced(killed) if x.exists() and not _is_placeholder(x))
+        targets = (x for x in _replaced(killed) if x.exists() and not _awaited(x))
         if all(x.stat().st_mtime <= (killed / "names").stat().st_mtime for x in targets):
             _move(killed)
             return
@@ -111,7 +114,7 @@ def _move(scratch: Path) -> None:
     for name in left:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name in configs:
-        (scratch / "placeholder").write_bytes(_UNFINISHED)
+        (scratch / "placeholder").write_bytes(_UNFINISHED + scratch.name.encode())
         (scratch / "placeholder").replace(folder / name)
     for path in _replaced(scratch) - {folder / name for name in left}:
         path.unlink()
@@ -153,13 +156,15 @@ def _names(scratch: Path) -> list[str]:
 def _is_unfinished(folder: Path) -> bool:
     """PEFT saves each adapter but the default one into a folder of its own."""
     places = (folder, *folder.glob("[!.]*"))
-    return any(_is_placeholder(place / name) for place in places for name in _CONFIGS)
+    return any(_awaited(place / name) for place in places for name in _CONFIGS)
 
 
-def _is_placeholder(path: Path) -> bool:
+def _awaited(path: Path) -> str | None:
+    """The hidden folder that has the real file, if this is a placeholder."""
     with contextlib.suppress(OSError):
-        return path.name in _CONFIGS and path.read_bytes() == _UNFINISHED
-    return False
+        if path.name in _CONFIGS and (content := path.read_bytes()).startswith(_UNFINISHED):
+            return content.removeprefix(_UNFINISHED).decode()
+    return None
 
 
 def _weights_kind(name: str) -> str | None:
