@@ -8,7 +8,7 @@ import torch
 from peft.utils.hotswap import hotswap_adapter
 from sentence_transformers import SentenceTransformer
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
@@ -16,8 +16,8 @@ from compile_tests.support.models import saved, tiny, tokens, words
 PATCHES = {"plain": None, "long": {"window": 8}, "narrow": {"window": 2}}
 
 
-def lora():
-    return peft.LoraConfig(init_lora_weights=False)
+def lora(**options):
+    return peft.LoraConfig(init_lora_weights=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -143,32 +143,79 @@ def test_another_adapter_is_never_merged_into_weights_that_outlast_it(trained):
     trained["narrow"][1](model.unload())
 
 
-@pytest.mark.parametrize("first", [None, {"window": 2}])
-def test_the_encoder_of_a_head_checks_its_adapters_too(first, tmp_path):
-    def head():
-        return tiny("bert", AutoModelForSequenceClassification)
+class Embedder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base_model, self.bert = "a name", tiny("bert")
 
-    peft.get_peft_model(lfattn.patch(head(), window=8), lora()).save_pretrained(tmp_path)
-    model = peft.get_peft_model(lfattn.patch(head(), **first) if first else head(), lora())
+
+HOLDERS = {
+    "a head": (lambda: tiny("bert", AutoModelForSequenceClassification), "bert", "query"),
+    "a user's module": (Embedder, "bert", "query"),
+    "an encoder-decoder": (lambda: tiny("bart", AutoModelForSeq2SeqLM), "model.encoder", "q_proj"),
+}
+
+
+@pytest.mark.parametrize("build, encoder, target", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("first", [None, {"window": 2}])
+def test_an_encoder_that_is_called_alone_checks_its_adapters_too(
+    first, build, encoder, target, tmp_path
+):
+    def adapted(options):
+        model = lfattn.patch(build(), **options) if options else build()
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, lora(target_modules=[target])).eval()
+
+    def encoded(model):
+        return model.get_base_model().get_submodule(encoder)(**inputs)[0]
+
+    inputs, trained, model = tokens(), adapted({"window": 8}), adapted(first)
+    trained.save_pretrained(tmp_path)
     model.load_adapter(tmp_path, "second")
     model.delete_adapter("default")
     with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
-        model.get_base_model().bert(**tokens())
+        encoded(model)
+    model.set_adapter("second")
+    assert_close(encoded(model.eval()), encoded(trained))
+
+
+def test_an_adapter_that_only_later_layers_hold_is_checked(trained, tmp_path):
+    base = lfattn.patch(tiny("bert"), window=8)
+    peft.get_peft_model(base, lora(layers_to_transform=[1])).save_pretrained(tmp_path)
+    model = by_transformers(trained["narrow"][0])
+    model.load_adapter(str(tmp_path), "second")
+    model.set_adapter("default")
+    model.delete_adapter("default")
+    with pytest.raises(ValueError, match=r"Call model.set_adapter\('second'\)"):
+        model(**tokens())
+
+
+def patched_with(separator, rule="question"):
+    model = tiny("bert")
+    model.config.eos_token_id = separator
+    return lfattn.patch(model, window=4, global_tokens=rule)
 
 
 def test_an_adapter_brings_the_separator_that_it_was_trained_with(tmp_path):
-    def patched(separator):
-        model = tiny("bert")
-        model.config.eos_token_id = separator
-        return lfattn.patch(model, window=4, global_tokens="question")
-
     ids = torch.arange(10, 50)[None]
     ids[0, 8] = 7
-    model = peft.get_peft_model(patched(7), lora()).eval()
+    model = peft.get_peft_model(patched_with(7), lora()).eval()
     model.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="trained under other lfattn settings"):
-        loaded = peft.PeftModel.from_pretrained(patched(2), tmp_path)
+        loaded = peft.PeftModel.from_pretrained(patched_with(2), tmp_path)
     assert_close(loaded(input_ids=ids)[0], model(input_ids=ids)[0])
+
+
+@pytest.mark.filterwarnings("error:.*was trained")
+def test_a_separator_that_is_never_read_keeps_no_adapters_apart(tmp_path):
+    ids = torch.arange(10, 50).repeat(2, 1)
+    ids[:, [8, -1]] = 3
+    told = peft.get_peft_model(patched_with(3, "ends"), lora()).eval()
+    told.save_pretrained(tmp_path)
+    model = peft.get_peft_model(patched_with(None, "ends"), lora())
+    model.load_adapter(tmp_path, "told")
+    mixed = model.eval()(input_ids=ids, adapter_names=["default", "told"])[0]
+    assert_close(mixed[1], told(input_ids=ids)[0][1])
 
 
 def test_a_mixed_model_takes_a_second_adapter(trained):
@@ -178,9 +225,21 @@ def test_a_mixed_model_takes_a_second_adapter(trained):
     trained["long"][1](model)
 
 
-def test_a_merged_adapters_patch_is_the_models_own(trained):
-    merged = by_peft(trained["long"][0]).merge_and_unload()
+@pytest.mark.parametrize("steps", [["merge_and_unload"], ["merge_adapter", "unload"]], ids=" ".join)
+def test_a_merged_adapters_patch_is_the_models_own(trained, steps):
+    model = by_peft(trained["long"][0])
+    *_, merged = (getattr(model, step)() for step in steps)
     assert lfattn.describe(peft.PeftModel.from_pretrained(merged, trained["plain"][0])).patched
+
+
+@pytest.mark.filterwarnings("ignore:.*was trained")
+@pytest.mark.parametrize("options", [None, {"window": 2}])
+def test_unloading_gives_back_the_model_that_was_passed_in(trained, options):
+    base, inputs = lfattn.patch(tiny("bert"), **options) if options else tiny("bert"), tokens(50)
+    expected = base(**inputs)[0]
+    model = peft.PeftModel.from_pretrained(base, trained["long"][0])
+    trained["long"][1](model)
+    assert_close(model.unload()(**inputs)[0], expected)
 
 
 def test_patching_again_takes_along_the_active_adapter_only(trained, tmp_path):

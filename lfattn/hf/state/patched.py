@@ -65,11 +65,11 @@ def layers_of(module: nn.Module) -> dict[int, Layer]:
 
 
 def active_adapters(model: nn.Module) -> list[str]:
-    """As PEFT's layers have them, whichever library set them."""
+    """As PEFT's layers have them. Once one is deleted, each layer chooses its own next."""
     found = (
         getattr(type(x), "active_adapters", None) and x.active_adapters for x in model.modules()
     )
-    return next((x for x in found if isinstance(x, list)), [])
+    return list(dict.fromkeys(name for x in found if isinstance(x, list) for name in x))
 
 
 def other_patch(adapter: str) -> ValueError:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from lfattn.hf.forward.heads import around_adapted
 from lfattn.hf.limits import holders
@@ -35,8 +36,8 @@ def listed(model: nn.Module) -> dict[str, Entry]:
 
 
 def set_listed(model: nn.Module, patches: dict[str, Entry]) -> None:
-    """Its base model checks its adapters too, since that may be called alone."""
-    for part in {model, getattr(model, "base_model", model)}:
+    """The models within it check its adapters too, since they may be called alone."""
+    for part in {model, *(x for x in model.modules() if isinstance(x, PreTrainedModel))}:
         vars(part)[OTHER_PATCHES] = patches
         if patches.keys() - {OWN} and not subclass.is_extended(part):
             subclass.extend(part, {"forward": around_adapted})
@@ -47,6 +48,11 @@ def current(model: nn.Module) -> Entry:
     with contextlib.suppress(ValueError):  # of a model that needs patching again
         found = {unwrapped(path): entries.of_encoder(x) for path, x in patched_targets(model)}
     return entries.of_encoders(found) or {}
+
+
+def own(model: nn.Module) -> Entry:
+    """The patch that the user gave the model."""
+    return listed(model).get(OWN, current(model))
 
 
 def differ(first: Entry, second: Entry) -> bool:
@@ -173,4 +179,6 @@ def _listing(model: nn.Module, names: Collection[str], going: Collection[str]) -
 def _pattern(entry: object) -> object:
     if not isinstance(entry, dict):
         return entry
-    return {name: _pattern(x) for name, x in entry.items() if name not in _ASIDE}
+    reads_pairs = entry.get("global_tokens") in ("question", "first_text")
+    aside = _ASIDE if reads_pairs else _ASIDE | {"separator", "separator_count"}
+    return {name: _pattern(x) for name, x in entry.items() if name not in aside}

@@ -39,6 +39,7 @@ def install() -> None:
         (peft.PeftModel, "set_adapter", _has_other_patches, _activate),
         (PreTrainedModel, "set_adapter", _has_other_patches, _activate),
         (BaseTuner, "merge_and_unload", _has_other_patches, _merge),
+        (BaseTuner, "unload", _has_other_patches, _unload),
         (BaseTuner, "merge_adapter", _has_other_patches, _combine, "adapter_names"),
         (peft.LoraModel, "add_weighted_adapter", _has_other_patches, _combine, "adapters"),
         (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
@@ -91,6 +92,17 @@ def _merge(self: BaseTuner, given: Inputs, stock: Original) -> object:
     return result
 
 
+def _unload(self: BaseTuner, given: Inputs, stock: Original) -> object:
+    """The model gets its own patch back, unless an adapter was merged into its weights."""
+    model, names = _adapted(self), list(self.peft_config)
+    is_merged = any(vars(x).get("merged_adapters") for x in model.modules())
+    result = stock(given)
+    if not is_merged:
+        adapter_patches.switch(model, model, adapter_patches.own(model), names)
+    adapter_patches.set_listed(model, {})
+    return result
+
+
 def _combine(self: BaseTuner, given: Inputs, stock: Original) -> object:
     """Weights that go into others lose their record, so they must be on the model's patch."""
     names = given.get("adapters") or given.get("adapter_names") or self.active_adapters
@@ -129,8 +141,7 @@ def _load(self: Any, given: Inputs, stock: Original) -> object:
         return stock(given)
     model = _adapted(self)
     # An adapter that records no patch runs on the one that the user gave the model.
-    own = adapter_patches.listed(model).get(adapter_patches.OWN, adapter_patches.current(model))
-    with _receiving(self, model, name, _entry_in(config) or own):
+    with _receiving(self, model, name, _entry_in(config) or adapter_patches.own(model)):
         result = stock(given)
     _note_prompts(self)
     return result

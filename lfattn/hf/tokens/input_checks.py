@@ -121,7 +121,7 @@ def check_adapters(model: nn.Module, prompt: str | None = None) -> None:
     others = getattr(model, OTHER_PATCHES, {})
     if not any(name and entry is not None for name, entry in others.items()):
         return
-    used = [prompt] if prompt else list(active_adapters(model))
+    used = [prompt] if prompt else active_adapters(model)
     mixing = []  # the hooks by which PEFT gives each row of a batch its own adapter
     for layer in model.modules():
         used += vars(layer).get("merged_adapters", [])
