@@ -60,6 +60,8 @@ def _launch(counts, module_name, name, *arguments):
     module = importlib.import_module(module_name)
     if hasattr(module, "before_fork"):
         module.before_fork()
+    # The ranks' store goes to rank 0. Here, its thread could hold libc's resolver lock at a fork.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     for count in counts.split(","):
         config = LaunchConfig(
             min_nodes=1,
