@@ -75,6 +75,8 @@ def every_type():
     for model_type in (x for x in refused if x in verdicts.TYPES):
         with pytest.raises(lfattn.UnsupportedModelError, match="can't shard the sequence"):
             lfattn.shard_sequence(lfattn.patch(tiny(model_type)), mesh)
+    with pytest.raises(lfattn.UnsupportedModelError, match='pooling="mean" is not served'):
+        lfattn.shard_sequence(lfattn.patch(tiny("bert"), pooling="mean"), mesh)
 
 
 @pytest.mark.sweep

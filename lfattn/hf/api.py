@@ -37,6 +37,7 @@ def patch(
     overlap: int | None = None,
     balance: bool | None = None,
     unpad: bool | None = None,
+    pooling: Literal["first", "mean"] | None = None,
     tokenizer: object = None,
     example: Mapping[str, object] | None = None,
 ) -> Model:
@@ -70,6 +71,8 @@ def patch(
             trained length.
         unpad: skip padding in training and in compiled code too. The outputs at real tokens are
             the same.
+        pooling: with `"mean"`, each document's first token has the mean of all its tokens as its
+            output, so that a classifier reads them all. This is for training a new head.
         tokenizer: one that you call yourself. Its limit is raised to the model's.
         example: the keyword inputs of one short call, for the trial run of a model whose input
             lfattn can't make up.
@@ -93,6 +96,7 @@ def patch(
         "overlap": overlap,
         "balance": balance,
         "unpad": unpad,
+        "pooling": pooling,
     }
     given = {name: x for name, x in options.items() if x is not None}
     module, passed = pipelines.module_in(model)

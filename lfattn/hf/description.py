@@ -45,6 +45,7 @@ class Description:
     reads_text: bool = True  # if not, it takes the sizes of input that the stock model takes
     period: int | None = None  # a longer document's positions repeat below this
     backend_layers: tuple[BackendLayer, ...] | None = None  # with attn_implementation="lfattn"
+    pooling: str = "first"
 
     def __repr__(self) -> str:
         if self.backend_layers is not None:
@@ -81,6 +82,8 @@ class Description:
             lines.append(f"Positions start again after {self.period}{overlap}.")
         if self.balance:
             lines.append("Global tokens keep their trained share of attention.")
+        if self.pooling == "mean":
+            lines.append("The first token's output is the mean of its document's.")
         return "\n".join(lines)
 
 
@@ -122,6 +125,7 @@ def describe(model: object) -> Description:
         overlap=settings.overlap,
         balance=settings.balance,
         reads_text=target.family.text,
+        pooling=settings.pooling,
     )
 
 

@@ -135,6 +135,8 @@ def objection(target: Target) -> str | None:
         return "its decoder attends to every token. Shard the encoder's class alone"
     if target.settings().unpad:
         return "unpad=True would give each rank other tokens. Patch it without"
+    if target.settings().pooling == "mean":
+        return 'pooling="mean" is not served across ranks. Patch it with pooling="first"'
     if target.settings().balance and "balance" in target.settings().asked:
         return "balance=True is not served across ranks. Patch it without"
     if "position_ids" not in forward.names and (target.tables.tables or target.tables.generated):

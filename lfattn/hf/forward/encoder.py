@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lfattn.core import torch_private
 from lfattn.core.dependencies import changed
 from lfattn.hf.attention import balance
-from lfattn.hf.forward import heads
+from lfattn.hf.forward import heads, pooling
 from lfattn.hf.state.patched import STATE, State, layers_of
 from lfattn.hf.surgery import offload
 from lfattn.hf.surgery.subclass import Inputs, Stock
@@ -73,6 +73,8 @@ def run(encoder: nn.Module, call: EncoderCall, passed: Inputs, stock: Stock) -> 
     )
     if not (_reached_attention(encoder, call) or call.is_foreign) and _always_attends(encoder):
         raise changed("transformers", "This patched model ran without calling lfattn's attention")
+    if call.state.settings.pooling == "mean":
+        result = pooling.with_mean_first(encoder, result, call)
     return result if call.copies is None else copies.shortened(result, call.copies)
 
 

@@ -35,6 +35,7 @@ class PatchPlan:
         self.target, self.settings, self.task_models = target, settings, task_models
         self.layers = layers.planned(settings, target.own_windows(), target.heads)
         self._check_rule()
+        self._check_pooling()
         self.unpadded = self._unpadded_layers() if settings.unpad else []
 
         tables, stock = target.tables, settings.stock_length
@@ -134,13 +135,23 @@ class PatchPlan:
 
     @property
     def may_pool(self) -> bool:
-        target = self.target
-        if not target.family.text or target.family.causal or target.model.config.is_encoder_decoder:
-            return False
-        if target.is_two_way_decoder:  # which is often padded on the left, to pool its last token
-            return False
-        names = [type(task_model).__name__ for task_model in (target.model, *self.task_models)]
-        return not all(any(task in name for task in _TOKEN_HEADS) for name in names)
+        names = [type(x).__name__ for x in (self.target.model, *self.task_models)]
+        reads_each = all(any(task in name for task in _TOKEN_HEADS) for name in names)
+        return _pools_first(self.target) and not reads_each
+
+    def _check_pooling(self) -> None:
+        if self.settings.pooling == "first":
+            return
+        target, pooler = self.target, getattr(self.target.encoder, "pooler", None)
+        if not _pools_first(target):
+            reason = "its heads don't read the first token of a text"
+        elif target.signature.is_foreign:
+            reason = "its forward is not transformers' own, and may change the mask or the tokens"
+        elif pooler and not any(type(x).__name__.endswith("Pooler") for x in pooler.modules()):
+            reason = "its own forward hands the first token to its pooler"
+        elif not (reason := target.family.appends or ""):
+            return
+        raise target.refusal(f'pooling="mean" can\'t be honoured, as {reason}. Leave it out')
 
     def _projections(self, module: nn.Module) -> dict[str, nn.Module]:
         names, state = projections.names_in(module), self.target.state
@@ -224,6 +235,12 @@ class PatchPlan:
                 f"global_tokens holds id {outside[0]}, outside the vocabulary of {size}. "
                 "Take ids from the model's tokenizer."
             )
+
+
+def _pools_first(target: Target) -> bool:
+    """A two-way decoder is often padded on the left, to pool its last token."""
+    is_encoder = not (target.family.causal or target.model.config.is_encoder_decoder)
+    return target.family.text and is_encoder and not target.is_two_way_decoder
 
 
 def adopt(task_model: PreTrainedModel, encoder: nn.Module, entry: entries.Entry) -> None:

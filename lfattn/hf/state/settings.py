@@ -14,7 +14,7 @@ GLOBAL_RULES = ("ends", "first", "question", "first_text", "class", "none")
 LAYER_OPTIONS = ("window", "dilation", "block")
 PATTERN_OPTIONS: tuple[str, ...] = (*LAYER_OPTIONS, "layers", "global_tokens", "global_projections")
 OPTIONS = (*PATTERN_OPTIONS, "max_length", "full_length", "trained_length", "overlap")
-OPTIONS += ("balance", "unpad")
+OPTIONS += ("balance", "unpad", "pooling")
 ANY = "any"  # as a `max_length`. It is held as the op's own limit
 USUAL_LENGTH = 512  # of training, for a model that doesn't say, as T5 may not
 
@@ -39,6 +39,7 @@ class Settings:
     unpad: bool = False
     overlap: int = 0  # tokens that are read twice at each restart of the positions
     balance: bool = False  # global tokens keep the share of attention that they were trained with
+    pooling: str = "first"  # what the first token's output is: its own, or its document's "mean"
     table_length: int | None = None  # of a position table that stays shorter than `max_length`
     is_sinusoid: bool = False  # that table. A model is patched before its weights are loaded
     splits: bool = False  # as in `Family`, for a model whose trial run showed it
@@ -52,6 +53,8 @@ class Settings:
         for name in (x.name for x in dataclasses.fields(self) if x.type == "bool"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+        if self.pooling not in ("first", "mean"):
+            raise ValueError(f"pooling is {self.pooling!r}. Use 'first' or 'mean'.")
         given = (name for name in LAYER_OPTIONS if name != "window" or self.window is not None)
         plain: dict[str, object] = {name: _plain(name, getattr(self, name)) for name in given}
         plain["layers"] = _layers(self.layers)

@@ -32,7 +32,7 @@ FIELDS[2] = FIELDS[1] | {"trained_length", "full_length", "separator", "every_la
 FIELDS[2] |= {"tokenizer_length", "depth"}
 FIELDS[3] = FIELDS[2] | {"overlap", "balance", "table_length", "is_sinusoid"}
 FIELDS[3] |= {"class_tokens", "splits"}
-FIELDS[4] = FIELDS[3] | {"asked", "separator_count"}
+FIELDS[4] = FIELDS[3] | {"asked", "separator_count", "pooling"}
 
 
 def damaged(error: Exception | str) -> ValueError:

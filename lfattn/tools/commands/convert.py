@@ -19,6 +19,7 @@ _OPTIONS = (
     "global_tokens",
     "global_projections",
     "unpad",
+    "pooling",
 )
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
 _ONNX = "model.onnx"
@@ -49,6 +50,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unpad", action="store_true", default=None, help="skip padding in training too"
     )
+    parser.add_argument("--pooling", choices=("first", "mean"), help="what a new classifier reads")
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
 
 
