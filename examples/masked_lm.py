@@ -123,8 +123,8 @@ def main(arguments: list[str] | None = None) -> float | None:
     parser.add_argument("--eval-tokens", type=int, help="evaluate on this many only")
     parser.add_argument("--random-positions", action="store_true", help="in place of copied ones")
     options, training = command.parse(parser, arguments, weight_decay=0.01)
-    if options.random_positions and options.stock:
-        parser.error("--random-positions can't go with --stock, which has no new positions")
+    if options.random_positions and (options.stock or options.positions == "shared"):
+        parser.error("--random-positions can't go with --stock or shared ones: none are new")
     encoder.use_trained(options)
     model, tokenizer = encoder.load(
         options,

@@ -22,6 +22,7 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
+TUTORIAL = "fine-tuning.md"  # whose code needs files: test_tutorial.py runs it
 
 
 def blocks(text, language):
@@ -29,7 +30,9 @@ def blocks(text, language):
 
 
 @pytest.mark.sweep_after_first
-@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if blocks(text, "python")])
+@pytest.mark.parametrize(
+    "name", [x for x, text in TEXTS.items() if blocks(text, "python") and x != TUTORIAL]
+)
 def test_the_code_runs(name, tmp_path):
     code = "import os, sys; os.chdir(sys.argv[1])\n" + "".join(blocks(TEXTS[name], "python"))
     if "torchao" in code:  # For this page alone: transformers imports it wherever it is installed.

@@ -6,6 +6,7 @@ python -m examples.classification --model classifier --predict new.csv predictio
 
 import argparse
 import collections
+import contextlib
 import functools
 import itertools
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from torchmetrics import functional as metrics
 from transformers import AutoConfig, AutoModelForSequenceClassification, EvalPrediction, Trainer
 
+import lfattn
 from examples.classification import labels
 from examples.classification.labels import MULTI, PROBLEM_TYPES, REGRESSION, SINGLE
 from examples.common import command, encoder, head
@@ -54,6 +56,18 @@ def fit_head(model: Any, options: argparse.Namespace, table: Dataset | None) -> 
     head.fit(model, classes, kept)
     model.config.problem_type = PROBLEM_TYPES[problem]
     return str(problem)
+
+
+def choose_pooling(model: Any, options: argparse.Namespace) -> None:
+    """A new head reads the mean where the model allows it. A trained one reads what it did."""
+    is_new = not any("ForSequenceClassification" in x for x in model.config.architectures or ())
+    if options.pooling not in (None, lfattn.describe(model).pooling):
+        if options.stock or not options.train:
+            raise ValueError(f"--pooling {options.pooling} needs --train, and no --stock.")
+        lfattn.patch(model, pooling=options.pooling)
+    elif options.train and is_new and not (options.pooling or options.stock):
+        with contextlib.suppress(lfattn.UnsupportedModelError):
+            lfattn.patch(model, pooling="mean")
 
 
 def encode(texts: list[str], tokenizer: Any) -> Dataset:
@@ -106,6 +120,11 @@ def main(arguments: list[str] | None = None) -> float | None:
     parser.add_argument("--text-column", default="text")
     parser.add_argument("--label-column", default="label")
     parser.add_argument("--problem-type", choices=PROBLEM_TYPES, help="default: as the labels look")
+    parser.add_argument(
+        "--pooling",
+        choices=("first", "mean"),
+        help="which tokens the head reads (default: their mean, unless it is trained already)",
+    )
     options, training = command.parse(parser, arguments, batch=2)
     encoder.use_trained(options)
     text, label = options.text_column, options.label_column
@@ -118,9 +137,12 @@ def main(arguments: list[str] | None = None) -> float | None:
     model, tokenizer = encoder.load(
         options, AutoModelForSequenceClassification, "first", needs_head=not options.train
     )
+    choose_pooling(model, options)
     problem = fit_head(model, options, tables.get(options.train))
     classes = list(model.config.id2label.values())
     encoded, notices = {}, [f"Reading the labels as {problem}: see --problem-type."]
+    if lfattn.describe(model).pooling == "mean":
+        notices.append("The head reads the mean of a document's tokens: see --pooling.")
     for path, table in tables.items():
         targets = labels.targets(table, label, problem, classes)
         data = encoded[path] = encode(list(table[text]), tokenizer).add_column("labels", targets)

@@ -19,6 +19,7 @@ _SAVED = "recipe.json"
 _MAY_CHANGE = {"train", "eval", "predict", "out", "resume", "encoding"}
 _MAY_CHANGE |= {"eval_tokens", "eval_characters"}
 _MAY_OVERRULE = {"longest_answer", "allow_no_answer"}  # remembered, but training ignores them
+_EARLIER = {"pooling": "first"}  # what a run had if it was started before there was that option
 _RESULTS = ("answers.jsonl", "predictions.conll")  # which --eval writes to --out
 
 
@@ -91,7 +92,7 @@ def _as_before(
 ) -> argparse.Namespace:
     if not (out / _SAVED).exists():
         raise ValueError(f"{out} holds no run to resume. Leave --resume out to start one.")
-    saved = json.loads((out / _SAVED).read_text())
+    saved = _EARLIER | json.loads((out / _SAVED).read_text())
     parser.set_defaults(**saved)
     options = parser.parse_known_args(arguments)[0]
     for name, value in saved.items():

@@ -8,12 +8,24 @@ from transformers import AutoConfig, AutoTokenizer
 import lfattn
 
 PAPER_LENGTH = 4096
+_OF_PATCH = ("window", "positions", "global_projections", "trained_length", "global_words")
 
 
 def declare(parser: argparse.ArgumentParser, model: str) -> None:
     parser.add_argument("--model", default=model, help=f"a name or a folder (default: {model})")
     parser.add_argument("--length", type=int, help="tokens in one pass (default: all)")
     parser.add_argument("--window", type=int, help="train the paper's model, with this window")
+    parser.add_argument(
+        "--positions",
+        choices=("shared", "copied"),
+        help="whether those past the table share its rows (default: copied only with --window)",
+    )
+    parser.add_argument(
+        "--global-projections",
+        action="store_true",
+        default=None,
+        help="train separate weights for the global tokens",
+    )
     parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
     parser.add_argument("--stock", action="store_true", help="don't patch, to compare")
 
@@ -40,8 +52,9 @@ def load(
         raise ValueError(f"--length must be at least 8 tokens, got {options.length}.")
     saved = getattr(AutoConfig.from_pretrained(options.model), "lfattn", None)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
-    if options.stock and (saved or options.window or options.trained_length):
-        raise ValueError("--stock takes no --window or --trained-length, and no converted model.")
+    patches = [f"--{x.replace('_', '-')}" for x in _OF_PATCH if getattr(options, x, None)]
+    if options.stock and (saved or patches):
+        raise ValueError(f"--stock takes no {patches[0] if patches else 'converted model'}.")
     model, report = head.from_pretrained(options.model, output_loading_info=True, **kw)
     if needs_head and report["missing_keys"]:
         raise ValueError(
@@ -60,15 +73,27 @@ def load(
             )
         tokenizer.model_max_length = limit
     else:
-        now = lfattn.describe(model)
-        given = {"window": options.window, "trained_length": options.trained_length}
-        if options.window or pretrains or (now.patched and not now.full_length):
-            given["global_tokens"] = global_tokens
-        if now.patched and now.max_length:
-            given["max_length"] = max(now.max_length, options.length or 0)
-        elif not now.patched and (options.window or pretrains):
-            given["max_length"] = options.length or PAPER_LENGTH
+        given = _patch_options(options, lfattn.describe(model), global_tokens, pretrains)
         lfattn.patch(model, tokenizer=tokenizer, **given)
     if options.length or (pretrains and lfattn.describe(model).max_length is None):
         tokenizer.model_max_length = options.length or PAPER_LENGTH  # its blocks need an end
     return model, tokenizer
+
+
+def _patch_options(
+    options: argparse.Namespace, now: lfattn.Description, global_tokens: str, pretrains: bool
+) -> dict[str, Any]:
+    given = {x: getattr(options, x) for x in ("window", "global_projections", "trained_length")}
+    is_paper = options.window or pretrains
+    if is_paper or options.global_projections or (now.patched and not now.full_length):
+        given["global_tokens"] = global_tokens
+    positions = options.positions or ("copied" if is_paper and not now.patched else "shared")
+    if now.patched and now.max_length:
+        if options.positions == "shared":
+            raise ValueError(
+                f"{options.model} was converted with a length limit. Leave --positions out."
+            )
+        given["max_length"] = max(now.max_length, options.length or 0)
+    elif positions == "copied":
+        given["max_length"] = options.length or PAPER_LENGTH
+    return given

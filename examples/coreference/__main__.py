@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_model
 from transformers import AutoModel, Trainer
 
+import lfattn
 from examples.common import command, encoder
 from examples.common.training import outputs, train
 from examples.coreference import conll
@@ -41,6 +42,14 @@ def encode(document: Document, tokenizer: Any, labelled: bool) -> dict[str, torc
     return row
 
 
+def token_of(word: str, tokenizer: Any) -> int:
+    """As it stands within a text, where a space comes before each word."""
+    ids: list[int] = tokenizer.encode(f" {word}", add_special_tokens=False)
+    if len(ids) != 1 or ids[0] == tokenizer.unk_token_id:
+        raise ValueError(f"--global-words takes words of one known token, and {word!r} isn't one.")
+    return ids[0]
+
+
 def resolve(trainer: Trainer, rows: Any) -> Iterator[tuple[dict[Span, int], dict[Span, float]]]:
     """Each document's mentions, with their entities and with the probabilities of their links."""
     for links, scores in zip(*outputs(trainer, rows), strict=True):
@@ -62,6 +71,7 @@ def main(arguments: list[str] | None = None) -> dict[int, float] | None:
     parser.add_argument("--longest-mention", type=int, default=30, help="in words")
     parser.add_argument("--mentions-per-word", type=float, default=0.4, help="spans to rank")
     parser.add_argument("--head-rate", type=float, default=1e-3, help="the head's learning rate")
+    parser.add_argument("--global-words", nargs="+", help="which see, and are seen by, all others")
     options, training = command.parse(parser, arguments, learning_rate=2e-5)
     if not (options.train or options.resume):
         parser.error("the head needs training: pass --train, or --resume to evaluate --out's")
@@ -70,6 +80,8 @@ def main(arguments: list[str] | None = None) -> dict[int, float] | None:
     documents = conll.read(options.eval, options.encoding) if options.eval else []
     new = conll.read(options.predict[0], options.encoding, False) if options.predict else []
     body, tokenizer = encoder.load(options, AutoModel, "none")
+    if options.global_words:
+        lfattn.patch(body, global_tokens=[token_of(x, tokenizer) for x in options.global_words])
     if command.take_checkpointing(training):
         body.gradient_checkpointing_enable()
     held_out, unseen = ([encode(x, tokenizer, labelled=False) for x in y] for y in (documents, new))

@@ -1,5 +1,6 @@
 """Does the classification recipe learn each kind of label, and keep a model's classes?"""
 
+import json
 import shutil
 import types
 
@@ -9,8 +10,10 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForSequenceClassification,
+    pipeline,
 )
 
+import lfattn
 from compile_tests.support.recipes import WORDS, lines_of, on_task, run, write
 from examples import classification
 
@@ -96,6 +99,55 @@ def test_a_file_may_number_the_classes_or_change_their_case(files, tmp_path, cap
 
     assert accuracy(*start) == accuracy(0, 1) == accuracy(*map(str.title, start)) != accuracy(1, 0)
     assert f"'1' is the model's {start[1]!r}" in capsys.readouterr().out
+
+
+@pytest.mark.sweep_after_first
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ([], {"pooling": "mean", "max_length": "any"}),
+        (["--pooling", "first"], {"pooling": None}),
+        (["--window", 16], {"max_length": 4096}),
+        (["--window", 16, "--positions", "shared"], {"window": 16, "max_length": "any"}),
+        (["--positions", "copied"], {"window": None, "max_length": 4096}),
+        (["--global-projections"], {"global_projections": True, "global_tokens": "first"}),
+    ],
+)
+def test_a_saved_classifier_predicts_the_same_in_a_pipeline(files, tmp_path, options, expected):
+    texts = [x["text"] for x in lines_of(files / "classification-eval")[:3]] + ["Short."]
+    new, out = write(tmp_path / "new", [{"text": x} for x in texts]), tmp_path / "out"
+    task = ["--train", files / "classification-train", "--out", out, "--model", files / "model"]
+    task += ["--max-steps", 3, "--learning-rate", 0.02, *options]
+    run(classification, *task, "--predict", new, tmp_path / "trained")
+    run(classification, "--model", out, "--predict", new, tmp_path / "loaded")
+    classify = pipeline("text-classification", str(out))
+    found = lfattn.describe(classify).options
+    assert {name: found.get(name) for name in expected} == expected
+    piped = [(x["label"], pytest.approx(x["score"], abs=1e-6)) for x in classify(texts)]
+    for name in ("trained", "loaded"):
+        assert [(x["label"], x["score"]) for x in lines_of(tmp_path / name)] == piped
+
+
+def test_a_trained_head_goes_on_reading_the_first_token(files, tmp_path):
+    classifier(files, tmp_path / "start", NAMED)
+    data, out = short_task(tmp_path / "data", NAMED), tmp_path / "out"
+    options = ["--eval", data, "--model", tmp_path / "start"]
+    with pytest.raises(ValueError, match="--pooling mean needs --train"):
+        run(classification, *options, "--pooling", "mean")
+    run(classification, *options, "--train", data, "--out", out, "--max-steps", 1)
+    assert lfattn.describe(lfattn.from_pretrained(out)).pooling == "first"
+
+
+def test_a_run_from_before_the_mean_resumes_without_it(files, tmp_path):
+    data, out = short_task(tmp_path / "data", NAMED), tmp_path / "out"
+    options = ["--train", data, "--eval", data, "--out", out, "--model", files / "model"]
+    run(classification, *options, "--max-steps", 1, "--pooling", "first")
+    saved = json.loads((out / "recipe.json").read_text())
+    for name in ("pooling", "positions", "global_projections"):
+        del saved[name]
+    (out / "recipe.json").write_text(json.dumps(saved))
+    run(classification, *options, "--max-steps", 2, "--resume")
+    assert lfattn.describe(lfattn.from_pretrained(out)).pooling == "first"
 
 
 def test_predictions_keep_their_rows_when_training_groups_by_length(files, tmp_path):

@@ -4,7 +4,9 @@ import types
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+import lfattn
 from compile_tests.support.recipes import lines_of, on_task, run
 from examples.coreference import __main__ as coreference
 from examples.coreference import conll
@@ -40,6 +42,24 @@ def test_a_stock_model_resolves_coreference_in_chunks(files, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "316 documents have over 512 tokens, and are encoded in chunks" in printed
     assert "F1 without singletons: MUC " in printed
+
+
+def test_global_words_reach_the_encoder(files, tmp_path, monkeypatch):
+    def note(encoder, *more):
+        rules.append(lfattn.describe(encoder).layers[0].global_tokens)
+        raise KeyboardInterrupt
+
+    rules = []
+    monkeypatch.setattr(coreference, "SpanRanker", note)
+    task = on_task(files, "coreference", tmp_path, 1)
+    with pytest.raises(ValueError, match="'Halvernwick' isn't one"):
+        run(coreference, *task, "--global-words", "Halvernwick")
+    with pytest.raises(ValueError, match="--stock takes no --global-words"):
+        run(coreference, *task, "--global-words", "she", "--stock")
+    with pytest.raises(KeyboardInterrupt):
+        run(coreference, *task, "--global-words", "she", ".")
+    ids = AutoTokenizer.from_pretrained(files / "model").encode("So she .")[2:4]
+    assert rules == [tuple(sorted(ids))]
 
 
 def document(*entities):
