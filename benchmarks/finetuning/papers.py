@@ -1,51 +1,82 @@
 """Answer COVID-QA's questions from whole papers."""
 
+import random
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from benchmarks import sets
-from benchmarks.finetuning.study import CHUNKS, CUT, LIMIT, PATCHED, Line, Study, json_lines
+from benchmarks.finetuning.study import (
+    CHUNKS,
+    CUT,
+    LIMIT,
+    PATCHED,
+    RATE,
+    Line,
+    Options,
+    Setting,
+    Study,
+    json_lines,
+)
 from examples import question_answering
 from examples.question_answering import files
 from examples.question_answering.files import Question
 
-LONGEST = 6000  # tokens in a paper. With the longer ones, training would take four times as long.
+# Each question is a pass over its paper, and two cores train on 400 tokens a second.
+LONGEST = 5000  # tokens in a paper
+ASKED, TAUGHT = 10, 2  # the most questions on a paper, and the most that are trained on
+_USUAL = 3100  # tokens in one of these papers
 _Scores = list[dict[str, float]]  # for each question on a paper
 
 
 class Papers(Study[list[Question], _Scores]):
-    MODEL, SET = "cross-encoder/ms-marco-TinyBERT-L2-v2", sets.COVID_QA
+    MODEL, SET = "distilbert/distilbert-base-cased-distilled-squad", sets.COVID_QA
     RECIPE = question_answering.main
-    OPTIONS = "--overlap 64 --longest-answer 60"
-    RATES = (2e-4, 6e-4)
+    START: ClassVar = {
+        CUT: {"stock": True, "length": LIMIT, RATE: 3e-5},
+        CHUNKS: {"stock": True, "length": 384, "overlap": 64, RATE: 3e-5},
+        PATCHED: {"positions": "shared", RATE: 3e-5},
+    }
+    CHANGES: ClassVar = {
+        CUT: [],
+        CHUNKS: [{"length": 256}, {"length": LIMIT}, {"overlap": 128}],
+        PATCHED: [
+            {"window": 128, "trained-length": 384},
+            {"positions": "copied", "trained-length": 384, "length": LONGEST + LIMIT},
+            {"global-projections": True, "trained-length": 384},
+        ],
+    }
 
     def read(self, path: Path) -> list[tuple[int, list[Question]]]:
-        papers = sets.papers(path).items()
-        return list(enumerate(x for text, x in papers if len(self._ends(text)) <= LONGEST))
+        papers = [x for text, x in sets.papers(path).items() if len(self._ends(text)) <= LONGEST]
+        # At random, since a paper's first questions are on its first pages.
+        drawn = (random.Random(at).sample(x, min(len(x), ASKED)) for at, x in enumerate(papers))
+        return list(enumerate(drawn))
 
     def _ends(self, text: str) -> list[int]:
         """Of each token, in characters."""
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
         return [end for _, end in tokens.offsets]
 
-    def options(self, method: str) -> str:
-        """Each takes about as many steps. A paper has 8 chunks, and its start 1 answer in 5."""
-        epochs, batch = 10 if method == CUT else 2, 8 if method == CHUNKS else 1
-        steps = f"--num-train-epochs {epochs} --per-device-train-batch-size {batch}"
-        patch = f"--window 340 --trained-length {LIMIT} --length {LONGEST + LIMIT}"
-        return f"{patch if method == PATCHED else super().options(method)} {steps}"
+    def fixed(self, setting: Setting) -> Options:
+        """A step has one question, or as many chunks as its paper would have."""
+        batch, options = 1, setting.options
+        if setting.method == CHUNKS:
+            batch = round(_USUAL / (options["length"] - options["overlap"]))
+        return {"longest-answer": 60, "num-train-epochs": 1, "per-device-train-batch-size": batch}
 
-    def written(self, method: str, documents: list[list[Question]], labelled: bool) -> str:
-        """A model that reads a paper's start learns from the questions that it answers."""
+    def written(self, setting: Setting, documents: list[list[Question]], labelled: bool) -> str:
+        """A model that reads a paper's start learns from all the questions that it answers."""
+        is_cut = setting.method == CUT
         rows = []
         for questions in documents:
             ends = self._ends(questions[0].context)
             lessons = files.lessons(questions)[0] if labelled else [(x, None) for x in questions]
-            for asked, span in lessons:
+            for asked, span in lessons[: TAUGHT if labelled and not is_cut else None]:
                 room = LIMIT - self.tokenizer.num_special_tokens_to_add(pair=True)
                 room -= len(self.tokenizer.tokenize(asked.text.strip()))
-                context = asked.context[: ends[:room][-1] if method == CUT else None]
+                context = asked.context[: ends[:room][-1] if is_cut else None]
                 row: Line = {"question": asked.text, "context": context}
                 if not labelled:
                     rows.append(row)
@@ -53,9 +84,7 @@ class Papers(Study[list[Question], _Scores]):
                     rows.append(row | {"answer": context[slice(*span)], "answer_start": span[0]})
         return json_lines(rows)
 
-    def outcomes(
-        self, method: str, documents: list[list[Question]], lines: list[Line]
-    ) -> list[_Scores]:
+    def outcomes(self, documents: list[list[Question]], lines: list[Line]) -> list[_Scores]:
         guesses = iter(lines)
         return [[_scored(next(guesses), asked) for asked in paper] for paper in documents]
 
