@@ -88,7 +88,7 @@ def test_adapters_that_one_model_cannot_serve_together(trained, tmp_path):
     base = lfattn.patch(tiny("bert"), global_projections=True)
     peft.get_peft_model(base, lora()).save_pretrained(tmp_path)
     model = by_peft(trained["narrow"][0])
-    with pytest.raises(ValueError, match="Load each on a model of its own"):
+    with pytest.raises(ValueError, match="Load each adapter on a stock model of its own"):
         model.load_adapter(tmp_path, "second")
     assert list(model.peft_config) == ["default"]
     trained["narrow"][1](model)
@@ -240,6 +240,34 @@ def test_unloading_gives_back_the_model_that_was_passed_in(trained, options):
     model = peft.PeftModel.from_pretrained(base, trained["long"][0])
     trained["long"][1](model)
     assert_close(model.unload()(**inputs)[0], expected)
+
+
+def test_deleting_the_last_adapter_takes_its_patch_off(trained):
+    model, inputs = by_transformers(trained["long"][0]), tokens(50)
+    model.load_adapter(trained["long"][0], "second")
+    model.delete_adapter("default")
+    trained["long"][1](model)
+    model.delete_adapter("second")
+    assert not lfattn.describe(model).patched
+    assert_close(model(**inputs)[0], tiny("bert")(**inputs)[0])
+
+
+def test_an_adapter_never_drops_the_models_own_global_projections(trained):
+    model, inputs = lfattn.patch(tiny("bert"), window=8, global_projections=True), tokens(50)
+    torch.nn.init.normal_(model.encoder.layer[0].attention.self.value_global.weight)
+    expected = model(**inputs)[0]
+    with pytest.raises(ValueError, match="only some have global projections"):
+        peft.PeftModel.from_pretrained(model, trained["narrow"][0])
+    assert_close(model(**inputs)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*was trained")
+def test_global_projections_that_an_adapter_brought_go_with_it(tmp_path):
+    base = lfattn.patch(tiny("bert"), global_projections=True)
+    peft.get_peft_model(base, lora()).save_pretrained(tmp_path)
+    model, inputs = lfattn.patch(tiny("bert"), window=8), tokens(50)
+    expected = model(**inputs)[0]
+    assert_close(peft.PeftModel.from_pretrained(model, tmp_path).unload()(**inputs)[0], expected)
 
 
 def test_patching_again_takes_along_the_active_adapter_only(trained, tmp_path):

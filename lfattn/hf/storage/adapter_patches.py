@@ -113,9 +113,12 @@ def switch(holder: nn.Module, model: nn.Module, entry: Entry, going: Collection[
 
 
 def _apply(model: nn.Module, entry: Entry, are_others: bool) -> None:
+    """Global projections that the user gave the model may be trained, so they are kept too."""
+    users = formats.by_encoder(model, own(model)) if own(model) else ()
+    keeps_projections = are_others or any(x["global_projections"] for _, x in users)
     for target, own_entry in formats.by_encoder(model, entry):
         settings = _as_trained(target, formats.settings_for(target, own_entry))
-        if target.state and target.state.added_projections and are_others:
+        if target.state and target.state.added_projections and keeps_projections:
             _refuse_loss(not settings.global_projections)
         if target.state is None or not _are_alike(settings, target.settings()):
             PatchPlan(target, settings).apply()
@@ -157,8 +160,8 @@ def _are_alike(first: Settings, second: Settings) -> bool:
 def _refuse_loss(drops_weights: bool) -> None:
     if drops_weights:
         raise ValueError(
-            "This model's adapters were trained on different patches, and only some have global "
-            "projections or a longer position table. Load each on a model of its own."
+            "This model and its adapters have different patches, and only some have global "
+            "projections or a longer position table. Load each adapter on a stock model of its own."
         )
 
 

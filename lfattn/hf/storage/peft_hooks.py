@@ -40,6 +40,7 @@ def install() -> None:
         (PreTrainedModel, "set_adapter", _has_other_patches, _activate),
         (BaseTuner, "merge_and_unload", _has_other_patches, _merge),
         (BaseTuner, "unload", _has_other_patches, _unload),
+        (PreTrainedModel, "delete_adapter", _has_other_patches, _unload),
         (BaseTuner, "merge_adapter", _has_other_patches, _combine, "adapter_names"),
         (peft.LoraModel, "add_weighted_adapter", _has_other_patches, _combine, "adapters"),
         (peft.PeftModel, "save_pretrained", _is_ours, _save, "save_directory"),
@@ -92,11 +93,13 @@ def _merge(self: BaseTuner, given: Inputs, stock: Original) -> object:
     return result
 
 
-def _unload(self: BaseTuner, given: Inputs, stock: Original) -> object:
-    """The model gets its own patch back, unless an adapter was merged into its weights."""
+def _unload(self: Any, given: Inputs, stock: Original) -> object:
+    """With its last adapter gone a model gets its own patch back, unless one was merged in."""
     model, names = _adapted(self), list(self.peft_config)
     is_merged = any(vars(x).get("merged_adapters") for x in model.modules())
     result = stock(given)
+    if isinstance(self, PreTrainedModel) and hasattr(self, "peft_config"):
+        return result
     if not is_merged:
         adapter_patches.switch(model, model, adapter_patches.own(model), names)
     adapter_patches.set_listed(model, {})
