@@ -127,10 +127,19 @@ def test_a_killed_save_that_cannot_be_finished_says_where_its_files_are(tmp_path
     new = versions("model")[1]
     killed = killed_while_moving(new, tmp_path / "model")
     (killed / "model.safetensors").write_bytes(b"copied later")
+    (killed / "model.safetensors.index.json").write_bytes(b"of an older save")
     versions("model")[0].save_pretrained(killed / ".lfattn-saving-another" / "new")
     with pytest.raises(OSError, match="was killed") as refusal:
         lfattn.from_pretrained(killed)
-    named = re.search(r"move the files in (\S+)", str(refusal.value))[1]
+    old, named = re.search(
+        r"delete (.+) and then move the files in (\S+)", str(refusal.value)
+    ).groups()
+    shutil.copytree(killed, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    with pytest.raises(OSError, match=r"hidden folder \S+ is missing"):
+        lfattn.from_pretrained(tmp_path / "copy")
+    for path in old.split():
+        Path(path).unlink()
+    assert not list(killed.glob("model*"))
     for path in list((killed / named).iterdir()):
         path.replace(killed / path.name)
     assert_same(lfattn.from_pretrained(killed), new)

@@ -58,11 +58,19 @@ def finish_if_killed(path: str | os.PathLike[str], subfolder: str | None) -> Non
         _wait_for_turn(saved)
     for config, hidden in awaited.items():
         if hidden and hidden == _awaited(config):
-            raise OSError(
-                f"A save into {folder} was killed, and can't be finished, since some files there "
-                "are newer than it. Save again. Or, if they were only copied, move the files in "
-                f"{hidden}/new to the folder that holds {hidden}."
+            raise OSError(f"A save into {folder} was killed, {_remedy(folder, hidden)}")
+
+
+def _remedy(folder: Path, hidden: str) -> str:
+    for scratch in (folder / hidden, folder.resolve().parent / hidden):
+        if (scratch / "names").exists():
+            old = " ".join(sorted(str(x) for x in _replaced(scratch) if x.exists()))
+            return (
+                "and can't be finished, since some files there are newer than it. Save again. Or, "
+                f"if they were only copied, delete {old} and then move the files in "
+                f"{scratch / 'new'} to {scratch.parent}."
             )
+    return f"and its hidden folder {hidden} is missing. Save again, or copy that folder too."
 
 
 def _take_turn(scratch: Path) -> None:
