@@ -40,9 +40,17 @@ def test_only_the_first_token_changes(model_type, options, length):
     real, expected, found = inputs["attention_mask"].bool(), plain(**inputs)[0], model(**inputs)
     expected[:, 0] = torch.stack([x[y].mean(0) for x, y in zip(expected, real, strict=True)])
     assert_close(found[0][real], expected[real], **CLOSE)
-    if "pooler_output" in found:
-        assert_close(found.pooler_output, plain.pooler(expected), **CLOSE)
     assert_close(model(**inputs, return_dict=False), found.to_tuple())
+
+
+@pytest.mark.parametrize("model_type", ["bert", "albert", "big_bird"])
+def test_each_kind_of_pooler_gets_the_mean(model_type):
+    plain, model = both(tiny(model_type))
+    ids = tokens(30)["input_ids"]
+    dense = getattr(plain.pooler, "dense", plain.pooler)
+    found = model(ids, output_hidden_states=True)
+    assert_close(found.pooler_output, dense(plain(ids)[0].mean(1)).tanh())
+    assert_close(found.hidden_states[-1], found.last_hidden_state)
 
 
 def test_every_token_gets_its_share_of_the_gradient():
@@ -105,7 +113,7 @@ def test_it_stays_with_the_model(tmp_path):
     assert_close(lfattn.patch(model, pooling="first")(**inputs).logits, plain(**inputs).logits)
 
 
-@pytest.mark.parametrize("model_type", ["albert", "bart", "layoutlmv3", "llama", "vit"])
+@pytest.mark.parametrize("model_type", ["bart", "layoutlmv3", "llama", "vit"])
 def test_a_model_whose_head_would_not_get_it_is_refused(model_type):
     model = tiny(model_type)
     with pytest.raises(lfattn.UnsupportedModelError, match='pooling="mean" can\'t be honoured'):

@@ -1,5 +1,7 @@
 """`pooling="mean"`: a head that reads the first token gets the mean of the whole document."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -20,10 +22,17 @@ def with_mean_first(encoder: nn.Module, result: Nested, call: EncoderCall) -> Ne
         counted = counted & call.copies.is_kept.to(hidden.device)
     mean = _mean(hidden, counted[..., None], segments)
     # A head reads position 0, even if that is padding.
-    hidden = torch.where((documents.index <= documents.start)[..., None], mean, hidden)
-    if (pooler := getattr(encoder, "pooler", None)) is not None:
-        others[0] = pooler(hidden)
-    return with_tensors(result, [hidden, *others])
+    changed = torch.where((documents.index <= documents.start)[..., None], mean, hidden)
+    others = [changed if x is hidden else x for x in others]  # the last of `hidden_states`
+    if getattr(encoder, "pooler", None) is not None:
+        others[0] = _pooler_output(encoder, changed)
+    return with_tensors(result, [changed, *others])
+
+
+def _pooler_output(encoder: Any, hidden: Tensor) -> Any:
+    """ALBERT's and BigBird's pooler is a bare linear layer, with its activation beside it."""
+    activation = getattr(encoder, "pooler_activation", None) or getattr(encoder, "activation", None)
+    return activation(encoder.pooler(hidden[:, 0])) if activation else encoder.pooler(hidden)
 
 
 def _mean(hidden: Tensor, counted: Tensor, segments: Tensor | None) -> Tensor:

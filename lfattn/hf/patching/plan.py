@@ -140,18 +140,13 @@ class PatchPlan:
         return _pools_first(self.target) and not reads_each
 
     def _check_pooling(self) -> None:
-        if self.settings.pooling == "first":
-            return
-        target, pooler = self.target, getattr(self.target.encoder, "pooler", None)
+        target, reason = self.target, self.target.family.appends
         if not _pools_first(target):
             reason = "its heads don't read the first token of a text"
         elif target.signature.is_foreign:
             reason = "its forward is not transformers' own, and may change the mask or the tokens"
-        elif pooler and not any(type(x).__name__.endswith("Pooler") for x in pooler.modules()):
-            reason = "its own forward hands the first token to its pooler"
-        elif not (reason := target.family.appends or ""):
-            return
-        raise target.refusal(f'pooling="mean" can\'t be honoured, as {reason}. Leave it out')
+        if self.settings.pooling == "mean" and reason is not None:
+            raise target.refusal(f'pooling="mean" can\'t be honoured, as {reason}. Leave it out')
 
     def _projections(self, module: nn.Module) -> dict[str, nn.Module]:
         names, state = projections.names_in(module), self.target.state
