@@ -22,6 +22,6 @@ def test_plain_trainer_trains_the_recipes_weights(tmp_path, monkeypatch):
 
     (command,) = blocks(TEXTS[TUTORIAL], "sh")
     monkeypatch.chdir(tmp_path)
-    classification.main([*shlex.split(command.replace("\\\n", ""))[3:], "--out", "recipe"])
-    found, expected = (load_file(f"{x}/model.safetensors") for x in ("classifier", "recipe"))
+    classification.main(shlex.split(command.replace("\\\n", ""))[3:])
+    found, expected = (load_file(f"{x}/model.safetensors") for x in ("classifier", "by-recipe"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

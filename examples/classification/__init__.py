@@ -6,7 +6,6 @@ python -m examples.classification --model classifier --predict new.csv predictio
 
 import argparse
 import collections
-import contextlib
 import functools
 import itertools
 from typing import Any
@@ -56,18 +55,6 @@ def fit_head(model: Any, options: argparse.Namespace, table: Dataset | None) -> 
     head.fit(model, classes, kept)
     model.config.problem_type = PROBLEM_TYPES[problem]
     return str(problem)
-
-
-def choose_pooling(model: Any, options: argparse.Namespace) -> None:
-    """A new head reads the mean where the model allows it. A trained one reads what it did."""
-    is_new = not any("ForSequenceClassification" in x for x in model.config.architectures or ())
-    if options.pooling not in (None, lfattn.describe(model).pooling):
-        if options.stock or not options.train:
-            raise ValueError(f"--pooling {options.pooling} needs --train, and no --stock.")
-        lfattn.patch(model, pooling=options.pooling)
-    elif options.train and is_new and not (options.pooling or options.stock):
-        with contextlib.suppress(lfattn.UnsupportedModelError):
-            lfattn.patch(model, pooling="mean")
 
 
 def encode(texts: list[str], tokenizer: Any) -> Dataset:
@@ -137,7 +124,6 @@ def main(arguments: list[str] | None = None) -> float | None:
     model, tokenizer = encoder.load(
         options, AutoModelForSequenceClassification, "first", needs_head=not options.train
     )
-    choose_pooling(model, options)
     problem = fit_head(model, options, tables.get(options.train))
     classes = list(model.config.id2label.values())
     encoded, notices = {}, [f"Reading the labels as {problem}: see --problem-type."]

@@ -92,7 +92,9 @@ def _as_before(
 ) -> argparse.Namespace:
     if not (out / _SAVED).exists():
         raise ValueError(f"{out} holds no run to resume. Leave --resume out to start one.")
-    saved = _EARLIER | json.loads((out / _SAVED).read_text())
+    declared = parser.parse_known_args(arguments)[0]
+    saved = {name: x for name, x in _EARLIER.items() if name in declared}
+    saved |= json.loads((out / _SAVED).read_text())
     parser.set_defaults(**saved)
     options = parser.parse_known_args(arguments)[0]
     for name, value in saved.items():

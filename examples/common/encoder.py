@@ -1,6 +1,7 @@
 """Loads the encoder that a recipe's options ask for: patched, already converted, or stock."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
@@ -55,6 +56,9 @@ def load(
     patches = [f"--{x.replace('_', '-')}" for x in _OF_PATCH if getattr(options, x, None)]
     if options.stock and (saved or patches):
         raise ValueError(f"--stock takes no {patches[0] if patches else 'converted model'}.")
+    has_globals = global_tokens != "none" or getattr(options, "global_words", None)
+    if options.global_projections and not has_globals:
+        raise ValueError("--global-projections would train nothing, as no token is global here.")
     model, report = head.from_pretrained(options.model, output_loading_info=True, **kw)
     if needs_head and report["missing_keys"]:
         raise ValueError(
@@ -75,6 +79,8 @@ def load(
     else:
         given = _patch_options(options, lfattn.describe(model), global_tokens, pretrains)
         lfattn.patch(model, tokenizer=tokenizer, **given)
+    if "pooling" in options:
+        _choose_pooling(model, options, is_new=bool(report["missing_keys"]))
     if options.length or (pretrains and lfattn.describe(model).max_length is None):
         tokenizer.model_max_length = options.length or PAPER_LENGTH  # its blocks need an end
     return model, tokenizer
@@ -97,3 +103,15 @@ def _patch_options(
     elif positions == "copied":
         given["max_length"] = options.length or PAPER_LENGTH
     return given
+
+
+def _choose_pooling(model: Any, options: argparse.Namespace, is_new: bool) -> None:
+    """A new head reads the mean where the model allows it, unless someone has chosen otherwise."""
+    now = lfattn.describe(model)
+    if options.pooling not in (None, now.pooling):
+        if options.stock or not options.train:
+            raise ValueError(f"--pooling {options.pooling} needs --train, and no --stock.")
+        lfattn.patch(model, pooling=options.pooling)
+    elif is_new and not (options.pooling or options.stock or "pooling" in now.options):
+        with contextlib.suppress(lfattn.UnsupportedModelError):
+            lfattn.patch(model, pooling="mean")

@@ -128,8 +128,20 @@ def test_a_saved_classifier_predicts_the_same_in_a_pipeline(files, tmp_path, opt
         assert [(x["label"], x["score"]) for x in lines_of(tmp_path / name)] == piped
 
 
+@pytest.mark.sweep
+def test_a_pipeline_cuts_as_the_recipe_did_when_it_is_told_to(files, tmp_path):
+    new, out = write(tmp_path / "new", [{"text": " ".join(WORDS * 9)}]), tmp_path / "out"
+    task = [*on_task(files, "classification", out, 2), "--length", 64]
+    run(classification, *task, "--predict", new, tmp_path / "found")
+    classify = pipeline("text-classification", str(out))
+    (found,) = classify(" ".join(WORDS * 9), truncation=True, max_length=64)
+    assert found["score"] == pytest.approx(lines_of(tmp_path / "found")[0]["score"], abs=1e-6)
+
+
 def test_a_trained_head_goes_on_reading_the_first_token(files, tmp_path):
     classifier(files, tmp_path / "start", NAMED)
+    config = tmp_path / "start" / "config.json"
+    config.write_text(config.read_text().replace("RobertaForSequenceClassification", "OwnClass"))
     data, out = short_task(tmp_path / "data", NAMED), tmp_path / "out"
     options = ["--eval", data, "--model", tmp_path / "start"]
     with pytest.raises(ValueError, match="--pooling mean needs --train"):

@@ -56,6 +56,8 @@ def test_global_words_reach_the_encoder(files, tmp_path, monkeypatch):
         run(coreference, *task, "--global-words", "Halvernwick")
     with pytest.raises(ValueError, match="--stock takes no --global-words"):
         run(coreference, *task, "--global-words", "she", "--stock")
+    with pytest.raises(ValueError, match="no token is global"):
+        run(coreference, *task, "--global-projections")
     with pytest.raises(KeyboardInterrupt):
         run(coreference, *task, "--global-words", "she", ".")
     ids = AutoTokenizer.from_pretrained(files / "model").encode("So she .")[2:4]
