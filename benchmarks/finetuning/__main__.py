@@ -2,6 +2,7 @@
 
 It chooses each method's options on the development split, and then scores the test split, which
 needs an idle machine. Each run is kept in --out, so the same command goes on where it stopped.
+After a change to the code, name a new folder.
 """
 
 import argparse
@@ -28,14 +29,15 @@ STUDIES: dict[str, type[Study[Any, Any]]] = {
     "covid-qa": Papers,
     "litbank": Books,
 }
+TRIAL_SEED = 0  # not one of the test's, or a choice that was lucky with it would be so again
 
 
-def choose(runs: Runs, method: str, seed: int) -> Setting:
+def choose(runs: Runs, method: str) -> Setting:
     study = runs.study
     setting, trials = search.best(
         Setting(method, study.START[method]),
         study.CHANGES[method],
-        lambda x: runs.get(x, "dev", seed).outcomes,
+        lambda x: runs.get(x, "dev", TRIAL_SEED).outcomes,
         lambda x: next(iter(study.scores(x).values())),
     )
     rows = [
@@ -57,17 +59,19 @@ def finals(runs: Runs, settings: Sequence[Setting], seeds: Sequence[int]) -> dic
 
 def lead(
     study: Study[Any, Any], name: str, patched: Sequence[Run], other: Sequence[Run]
-) -> dict[str, float]:
-    """The interval comes from resampling the documents, and each method's seeds."""
+) -> tuple[float, float]:
+    """Its 95% interval in points, over both documents and seeds."""
 
-    def mean(runs: Sequence[Run], seeds: Sequence[int], documents: Sequence[int]) -> float:
-        samples = ([runs[seed].outcomes[at] for at in documents] for seed in seeds)
-        return statistics.fmean(study.scores(x)[name] for x in samples)
+    def by_seed(runs: Sequence[Run], sample: Sequence[int]) -> list[float]:
+        return [study.scores([run.outcomes[at] for at in sample])[name] for run in runs]
 
-    def gap(documents: Sequence[int], ours: Sequence[int], theirs: Sequence[int]) -> float:
-        return mean(patched, ours, documents) - mean(other, theirs, documents)
+    def gap(sample: Sequence[int]) -> float:
+        return statistics.fmean(by_seed(patched, sample)) - statistics.fmean(by_seed(other, sample))
 
-    return gaps.interval(gap, len(other[0].outcomes), len(patched), len(other))
+    whole = range(len(other[0].outcomes))
+    error = gaps.standard_error(gap, len(whole))
+    margin = gaps.margin(error, by_seed(patched, whole), by_seed(other, whole))
+    return 100 * (gap(whole) - margin), 100 * (gap(whole) + margin)
 
 
 def report(study: Study[Any, Any], found: dict[str, list[Run]]) -> str:
@@ -75,14 +79,19 @@ def report(study: Study[Any, Any], found: dict[str, list[Run]]) -> str:
         mean = statistics.fmean(study.scores(x.outcomes)[name] for x in found[method])
         if method == PATCHED:
             return f"{100 * mean:.1f}"
-        low, high = lead(study, name, found[PATCHED], found[method]).values()
+        low, high = lead(study, name, found[PATCHED], found[method])
         return f"{100 * mean:.1f} ({low:+.1f} to {high:+.1f})"
 
     rows = [["% (the patched model's lead)", *found]]
     for name in study.scores(found[PATCHED][0].outcomes):
         rows.append([name, *(cell(name, method) for method in found)])
-    seconds = (statistics.fmean(x.seconds for x in own) for own in found.values())
-    return format_table([*rows, ["training", *(f"{x:.0f} s" for x in seconds)]])
+    # A seed's times compare only if all of its runs were on one kind of machine.
+    rounds = [
+        x for x in zip(*found.values(), strict=True) if all(y.machine == x[0].machine for y in x)
+    ]
+    if seconds := [statistics.fmean(x.seconds for x in own) for own in zip(*rounds, strict=True)]:
+        rows.append([f"training, in {len(rounds)} rounds", *(f"{x:.0f} s" for x in seconds)])
+    return format_table(rows)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -99,7 +108,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--trials", nargs="*", choices=METHODS, help="only choose the options, of these methods"
     )
     parser.add_argument(
-        "--seeds", nargs="+", type=int, default=[0, 1, 2], help="trials use the first"
+        "--seeds", nargs="+", type=int, default=[1, 2, 3], help="for the test split"
     )
     parser.add_argument("--model", help="a name or a folder (default: each task's own)")
     parser.add_argument("--out", type=Path, default=record.DATA / "finetuning", help="for the runs")
@@ -112,7 +121,7 @@ def main(arguments: list[str] | None = None) -> None:
         runs = Runs(study, options.out / f"{name}.jsonl")
         sizes = ", ".join(f"{len(x)} {split}" for split, x in study.splits.items())
         print(f"\n{name}, {study.model}. Documents: {sizes}\n", flush=True)
-        settings = [choose(runs, x, options.seeds[0]) for x in options.trials or METHODS]
+        settings = [choose(runs, x) for x in options.trials or METHODS]
         if options.trials is None:
             print(report(study, finals(runs, settings, options.seeds)), flush=True)
 

@@ -23,6 +23,7 @@ from examples.coreference.conll import Document, Span
 from examples.coreference.scores import Counts
 
 FAR = f"links of over {LIMIT} tokens"
+_PRONOUNS: dict[str, object] = {"global-words": "i you he she him her his they"}
 _STOCK = {"stock": True, "length": LIMIT, RATE: 1e-4}
 
 
@@ -38,8 +39,8 @@ class Books(Study[Document, dict[str, Counts]]):
             {"window": 32},
             {"positions": "copied"},
             {"global-words": "."},
-            {"global-words": "i you he she him her his they"},
-            {"global-projections": True},
+            _PRONOUNS,
+            _PRONOUNS | {"global-projections": True},
         ],
     }
 

@@ -14,6 +14,7 @@ from benchmarks.race import progress
 class Run(NamedTuple):
     outcomes: list[Any]
     seconds: float  # of training
+    machine: dict[str, Any]
 
 
 class Runs:
@@ -31,14 +32,14 @@ class Runs:
             json.loads, self.path.read_bytes().splitlines() if self.path.exists() else ()
         ):
             if key.items() <= kept.items():
-                return Run(kept["outcomes"], kept["seconds"])
+                return Run(*(kept[name] for name in Run._fields))
 
         if split == "test":
             self._warm_up(setting)
         progress(f"{setting.method}, on the {split} split: {key['arguments']}")
         lines, seconds = self.study.run(job)
-        run = Run(self.study.outcomes(documents, lines), seconds)
-        when = {"date": datetime.date.today().isoformat(), "machine": record.machine("cpu")}
+        run = Run(self.study.outcomes(documents, lines), seconds, record.machine("cpu"))
+        when = {"date": datetime.date.today().isoformat()}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab", buffering=0) as file:
             file.write(json.dumps(key | when | run._asdict()).encode() + b"\n")

@@ -40,18 +40,12 @@ def reviews(tmp_path):
 def test_only_finals_see_the_test_split_and_nothing_runs_twice(
     files, reviews, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(Reviews, "CHANGES", {CUT: [], CHUNKS: [], PATCHED: [{"pooling": "mean"}]})
-    monkeypatch.setattr(Reviews, "START", {x: y | {RATE: 1e-2} for x, y in Reviews.START.items()})
-    command = [
-        tmp_path,
-        "--tasks",
-        "reviews",
-        "--model",
-        files / "model",
-        "--out",
-        tmp_path / "out",
-    ]
-    command = list(map(str, [*command, "--seeds", 0, "--max-steps", 8, "--disable-tqdm", "true"]))
+    start = {x: y | {RATE: 1e-2, "pooling": "mean"} for x, y in Reviews.START.items()}
+    monkeypatch.setattr(Reviews, "START", start)
+    monkeypatch.setattr(Reviews, "CHANGES", {CUT: [], CHUNKS: [], PATCHED: [{"window": 16}]})
+    folders = [tmp_path, "--model", files / "model", "--out", tmp_path / "out"]
+    command = [*map(str, folders), "--tasks", "reviews", "--seeds", "1", "--max-steps", "8"]
+    command += ["--gradient-accumulation-steps", "4", "--disable-tqdm", "true"]
     main([*command, "--trials", PATCHED])
     trials = lines_of(tmp_path / "out" / "reviews.jsonl")
     assert {(x["method"], x["split"], len(x["outcomes"])) for x in trials} == {(PATCHED, "dev", 4)}
@@ -111,10 +105,14 @@ def test_chunks_get_as_many_trials(study):
 def test_the_interval_covers_seeds(files, reviews):
     """No sample of documents changes these scores, so all doubt is the seeds'."""
     study = Reviews(reviews, files / "model")
-    steady, uneven = ([Run([x] * 50, 0) for x in seeds] for seeds in ((0.5,) * 3, (0.4, 0.6, 0.8)))
-    assert lead(study, "accuracy", steady, steady) == {"gap from": 0, "gap to": 0}
-    low, high = lead(study, "accuracy", uneven, steady).values()
-    assert -10.1 < low < 0 < 20 < high < 30.1
+    steady, uneven = (
+        [Run([x] * 50, 0, {}) for x in seeds] for seeds in ((0.5,) * 3, (0.4, 0.6, 0.8))
+    )
+    assert lead(study, "accuracy", steady, steady) == (0, 0)
+    margin = 4.303 * 20 / 3**0.5  # Student's t with two degrees of freedom
+    assert lead(study, "accuracy", uneven, steady) == pytest.approx(
+        (10 - margin, 10 + margin), 1e-3
+    )
 
 
 @pytest.mark.parametrize("length", [512, 64])
