@@ -23,7 +23,7 @@ from examples import question_answering
 from examples.question_answering import files
 from examples.question_answering.files import Question
 
-# Each question is a pass over its paper, and two cores train on 400 tokens a second.
+# Each question is a pass over its paper. With these limits, a run takes minutes on two cores.
 LONGEST = 5000  # tokens in a paper
 ASKED, TAUGHT = 10, 2  # the most questions on a paper, and the most that are trained on
 _USUAL = 3100  # tokens in one of these papers

@@ -22,6 +22,7 @@ class Runs:
 
     def __init__(self, study: Study[Any, Any], path: Path) -> None:
         self.study, self.path = study, path
+        self._warm: set[str] = set()  # methods
 
     def get(self, setting: Setting, split: str, seed: int) -> Run:
         documents = self.study.splits[split]
@@ -34,7 +35,7 @@ class Runs:
             if key.items() <= kept.items():
                 return Run(*(kept[name] for name in Run._fields))
 
-        if split == "test":
+        if split == "test" and setting.method not in self._warm:
             self._warm_up(setting)
         progress(f"{setting.method}, on the {split} split: {key['arguments']}")
         lines, seconds = self.study.run(job)
@@ -49,3 +50,4 @@ class Runs:
         """The first steps build the kernels, which is no part of the time to train."""
         job = self.study.job(setting, self.study.splits["dev"][:1], 0)
         self.study.run(Job([*job.arguments, "--max-steps", "2"], job.train, job.new))
+        self._warm.add(setting.method)
