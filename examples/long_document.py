@@ -1,134 +1,125 @@
-"""Fill in masked words all through a long document, with a patched and compiled encoder.
+"""Ask questions about a long document: cut, in chunks, and whole with lfattn.
 
-python -m examples.long_document [--model NAME] [--text FILE] [--length 4096]
+python -m examples.long_document
+python -m examples.long_document --text report.txt --question "Who wrote it?"
 """
 
 import argparse
 import copy
-import os
 import pydoc_data.topics
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import lfattn
 from examples.common import command, text
+from examples.question_answering import DEFAULT_MODEL, best_span
 from lfattn.core.table import format_table
 
-MASKED_SHARE = 0.15
+# On the language reference's chapter on types, which comes with every Python. A right answer
+# holds these words.
+QUESTIONS = {
+    "What is None used to signify?": "absence of a value",
+    "How are frozen sets created?": "frozenset()",
+    "What is a function that uses the yield statement called?": "generator function",
+    "What do traceback objects represent?": "stack trace",
+}
+LONGEST_QUESTION = 256  # tokens, which leaves room for the document in a chunk
+CHUNKS = {"max_length": 384, "stride": 48, "return_overflowing_tokens": True}
 
 
-class Reading(NamedTuple):
-    guesses: Tensor  # the likeliest token at each masked position
-    loss: float
-    seconds: float
+class Reader(NamedTuple):
+    model: Any
+    tokenizer: Any
+    cutting: dict[str, Any]  # the tokenizer's options
+
+    @torch.no_grad()
+    def answer(self, question: str, document: str) -> tuple[str, int]:
+        """The best span in any piece of the document, and the character at which it starts."""
+        options = {"truncation": "only_second", "padding": True, "return_tensors": "pt"}
+        pieces = self.tokenizer(question, document, **options, **self.cutting).to(self.model.device)
+        found = self.model(**{name: pieces[name] for name in self.tokenizer.model_input_names})
+        spans = []
+        for piece, *logits in zip(pieces.encodings, *found[:2], strict=True):
+            own = [at for at, part in enumerate(piece.sequence_ids) if part == 1]
+            score, first, last = best_span(logits[0][own], logits[1][own])
+            spans.append((score, piece.offsets[own[first]][0], piece.offsets[own[last]][1]))
+        _, start, end = max(spans)
+        return " ".join(document[start:end].split()), start
 
 
-def say(message: str) -> None:
-    print(message, flush=True)
-
-
-def default_text() -> str:
-    """The Python language reference, which comes with every Python."""
-    topics = pydoc_data.topics.topics
-    return " ".join(" ".join(topics[name] for name in ("types", *sorted(topics))).split())
-
-
-def choose_masked(ids: Tensor, tokenizer: Any) -> Tensor:
-    ordinary = ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids))
-    candidates = ordinary.nonzero()[:, 0]
-    order = torch.randperm(len(candidates), generator=torch.Generator().manual_seed(0))
-    return candidates[order[: max(1, int(MASKED_SHARE * len(candidates)))]].sort().values
-
-
-def read(model: Any, ids: Tensor, masked: Tensor, answers: Tensor) -> Reading:
-    start = time.perf_counter()
-    logits = model(input_ids=ids[None]).logits[0, masked]
-    loss = torch.nn.functional.cross_entropy(logits, answers).item()
-    return Reading(logits.argmax(1), loss, time.perf_counter() - start)
-
-
-def with_full_attention(model: Any, length: int) -> Any:
-    """The stock model, with its positions copied so that the text fits."""
-    patched = lfattn.patch(copy.deepcopy(model), max_length=length)
-    config = copy.deepcopy(patched.config)
-    del config.lfattn
-    stock = AutoModelForMaskedLM.from_config(config, attn_implementation=None)
-    stock.load_state_dict(patched.state_dict())
-    return stock.to(patched.device).eval()
-
-
-def backend_used(events: Any) -> str:
-    prefix = "lfattn::backend::"
-    return ", ".join({e.name.removeprefix(prefix) for e in events if e.name.startswith(prefix)})
-
-
-@torch.no_grad()
-def run(name: str, document: str, length: int) -> None:
+def readers(name: str) -> dict[str, Reader]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    say(f"Loading {name}. The first run downloads it.")
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForMaskedLM.from_pretrained(name).to(device).eval()
-    full = with_full_attention(model, length)
-    lfattn.patch(model)
-    say(f"\n{lfattn.describe(model)}\n")
-
-    original = tokenizer(
-        document, truncation=True, max_length=length, return_tensors="pt"
-    ).input_ids[0]
-    masked = choose_masked(original, tokenizer)
-    if len(masked) == 0:
-        raise ValueError("The text has no words to mask. Give a longer one.")
-    ids = original.index_fill(0, masked, tokenizer.mask_token_id).to(device)
-    task = (ids, masked.to(device), original[masked].to(device))
-
-    say(f"Compiling for {len(ids)} tokens, {len(masked)} of them masked. This can take a minute.")
-    compiled = torch.compile(model, fullgraph=True)
-    read(compiled, *task)
-    say("Compiling the same model with full attention, to compare.")
-    full = torch.compile(full, fullgraph=True)
-    read(full, *task)
-    say("Timing both.\n")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        ours, theirs = read(compiled, *task), read(full, *task)
-    backend = backend_used(profile.events())
-
-    for index in torch.linspace(0, len(masked) - 1, 8).long().unique().tolist():
-        at = int(masked[index])
-        before = tokenizer.decode(original[max(at - 7, 1) : at])
-        after = tokenizer.decode(original[at + 1 : at + 6])
-        guess, truth = (tokenizer.decode(x).strip() for x in (ours.guesses[index], original[at]))
-        verdict = "right" if guess == truth else f"was {truth!r}"
-        say(" ".join(f"token {at}: {before} [{guess}] {after} ({verdict})".split()))
-
-    rows = [["attention", "masked-word loss", "guessed right", "seconds"]]
-    for label, reading in ((f"lfattn, backend {backend}", ours), ("full", theirs)):
-        share = (reading.guesses == task[2]).float().mean().item()
-        rows.append([label, f"{reading.loss:.2f}", f"{share:.0%}", f"{reading.seconds:.2f}"])
-    say(f"\n{format_table(rows)}")
-    say("\nFull attention's loss is high past the trained length: copied positions confuse it.")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    stock, loading = AutoModelForQuestionAnswering.from_pretrained(name, output_loading_info=True)
+    if loading["missing_keys"]:
+        raise ValueError(f"{name} was not trained to answer questions. Name a model that was.")
+    patched, unlimited = copy.deepcopy((stock.to(device), tokenizer))
+    lfattn.patch(patched, tokenizer=unlimited)
+    return {
+        "cut": Reader(stock, tokenizer, {}),
+        "in chunks": Reader(stock, tokenizer, CHUNKS),
+        "with lfattn": Reader(patched, unlimited, {}),
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="FacebookAI/roberta-base", help="a masked language model"
+def run(name: str, document: str, questions: Mapping[str, str | None]) -> None:
+    print(f"Loading {name}. The first run downloads it, and builds a kernel.", flush=True)
+    ways = readers(name)
+    tokenizer = ways["cut"].tokenizer
+    if max(len(tokenizer.tokenize(x)) for x in questions) > LONGEST_QUESTION:
+        raise ValueError(f"A question may have up to {LONGEST_QUESTION} tokens. Shorten it.")
+    if not (length := len(tokenizer.tokenize(document, verbose=False))):
+        raise ValueError("The tokenizer finds no token in the text.")
+    for reader in ways.values():  # so that building the kernel is not timed
+        reader.answer(next(iter(questions)), document[:5000])
+    print(
+        f"\nThe document has {length:,} tokens, and the model reads {tokenizer.model_max_length}.\n"
+        "So it must be cut, or read in chunks. With lfattn it is read whole, in one pass."
     )
-    parser.add_argument("--text", type=Path, help="a text file (default: Python's own reference)")
-    parser.add_argument("--length", type=int, default=4096, help="how many tokens to read")
+
+    seconds = dict.fromkeys(ways, 0.0)
+    for question, truth in questions.items():
+        print(f"\n{question}")
+        for way, reader in ways.items():
+            start = time.perf_counter()
+            answer, at = reader.answer(question, document)
+            seconds[way] += time.perf_counter() - start
+            verdict = "" if truth is None else "right  " if truth in answer else "wrong  "
+            print(f"  {way:13}{verdict}{answer}  [{at / len(document):.0%} in]", flush=True)
+    rows = [[way, f"{x / len(questions):.2f}"] for way, x in seconds.items()]
+    print(f"\n{format_table([['', 'seconds for each question'], *rows])}")
+    print(
+        "\nThe only change for lfattn was lfattn.patch(model, tokenizer=tokenizer).\n"
+        "docs/results.md scores the three ways on more questions, and on other tasks."
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m examples.long_document",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="one that answers questions")
+    parser.add_argument("--text", type=Path, help="a text file (default: a chapter on Python)")
+    parser.add_argument("--question", action="append", help="may be given several times")
     text.declare(parser)
-    options = parser.parse_args()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler quiet
+    options = parser.parse_args(arguments)
+    if options.text and not options.question:
+        parser.error('--text needs a question, such as --question "Who wrote it?"')
     transformers.logging.set_verbosity_error()
     with command.reporting_errors():
-        path = options.text
-        document = text.read_text(path, options.encoding) if path else default_text()
-        run(options.model, document, options.length)
+        if options.text:
+            document = text.read_text(options.text, options.encoding)
+        else:
+            document = " ".join(pydoc_data.topics.topics["types"].split())
+        run(options.model, document, dict.fromkeys(options.question or ()) or QUESTIONS)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,8 @@ from transformers import (
 
 import lfattn
 from compile_tests.support.models import saved, tiny, tokens, words
-from compile_tests.support.tools import run_python
+from compile_tests.support.tools import long_text, run_python
 from compile_tests.support.windowed import LONG, both, op_calls
-from examples.long_document import default_text
 
 OURS = {"attn_implementation": "lfattn"}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -135,7 +134,7 @@ def test_describe_prints_a_table():
 
 
 def real_batch(name, length):
-    tokenizer, text = AutoTokenizer.from_pretrained(name), default_text()[:20_000]
+    tokenizer, text = AutoTokenizer.from_pretrained(name), long_text()[:20_000]
     tokenizer.padding_side = "left" if "SmolLM" in name else "right"
     options = {"max_length": length, "truncation": True, "padding": True, "return_tensors": "pt"}
     return tokenizer([text, text[:1500]], **options)

@@ -1,32 +1,40 @@
-"""Does the demo run, on real weights?"""
-
-import re
-import sys
+"""Does the demo show, on real weights, what a cut misses?"""
 
 import pytest
 
+from compile_tests.support.models import saved, tiny
 from examples import long_document
 
 
-def demo(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["long_document.py", *map(str, arguments)])
-    long_document.main()
+def demo(*arguments):
+    long_document.main([str(x) for x in arguments])
 
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_roberta_reads_twice_its_trained_length(monkeypatch, capsys):
-    demo(monkeypatch, "--length", 1024)
+def test_the_whole_document_answers_what_its_start_cannot(capsys):
+    demo()
     printed = capsys.readouterr().out
-    ours, full = (
-        float(re.search(rf"\| {label} +\| ([\d.]+)", printed)[1])
-        for label in ("lfattn, backend tvm", "full")
-    )
-    assert ours < 2 < full
-    assert "(right)" in printed
+    assert printed.count("cut          right") == 1
+    assert printed.count("with lfattn  right") >= 3
 
 
-def test_unreadable_text_names_the_file_and_the_fix(monkeypatch, tmp_path):
+@pytest.mark.sweep
+def test_a_text_of_ones_own(tmp_path, capsys):
+    filler = "The road runs north along the river, past farms and low hills.\r\n" * 45
+    (tmp_path / "text").write_text(filler + "Clara Voss designed it.", encoding="utf-8-sig")
+    demo("--text", tmp_path / "text", "--question", "Who designed it?")
+    printed = capsys.readouterr().out
+    assert "with lfattn  Clara Voss  [99% in]" in printed
+    assert printed.count("Clara Voss") == 2
+
+
+def test_a_model_that_was_never_taught_to_answer_is_refused(tmp_path):
+    with pytest.raises(SystemExit, match="was not trained to answer questions"):
+        demo("--model", saved(tiny("bert"), tmp_path))
+
+
+def test_unreadable_text_names_the_file_and_the_fix(tmp_path):
     (tmp_path / "old.txt").write_bytes("café au lait".encode("cp1252"))
     with pytest.raises(SystemExit, match=r"old\.txt can't be read.*--encoding"):
-        demo(monkeypatch, "--text", tmp_path / "old.txt")
+        demo("--text", tmp_path / "old.txt", "--question", "What?")

@@ -8,14 +8,13 @@ from benchmarks import images
 from benchmarks.quality.__main__ import main
 from benchmarks.quality.retrieval import BEST_CHUNK, LATE
 from benchmarks.quality.task import BARE, CHUNKS, TRUNCATED
-from compile_tests.support.tools import ROOT
-from examples.long_document import default_text
+from compile_tests.support.tools import ROOT, long_text
 
 
 @pytest.fixture
 def run(tmp_path):
     def scores(task, items, *more, group="all"):
-        (tmp_path / "text").write_text(default_text(), encoding="utf-8")
+        (tmp_path / "text").write_text(long_text(), encoding="utf-8")
         main(
             [
                 str(tmp_path / "text"),

@@ -12,8 +12,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import lfattn
 from compile_tests.support.models import tiny, tokens
-from compile_tests.support.tools import backends_used
-from examples.long_document import default_text
+from compile_tests.support.tools import backends_used, long_text
 from lfattn.backends import selection
 from lfattn.tools.cli import main
 
@@ -143,7 +142,7 @@ def test_other_dtypes_and_export_with_a_dynamic_length():
     ],
 )
 def test_real_weights_give_the_stock_outputs_where_the_pattern_is_the_same(name, length):
-    model, text = AutoModel.from_pretrained(name), default_text()[:4000]
+    model, text = AutoModel.from_pretrained(name), long_text()[:4000]
     inputs = AutoTokenizer.from_pretrained(name)(
         [text, text[:300]], max_length=length, truncation=True, padding=True, return_tensors="pt"
     )
@@ -163,7 +162,7 @@ def test_real_weights_give_the_stock_outputs_where_the_pattern_is_the_same(name,
 
 @pytest.mark.sweep
 def test_sentence_transformer_reads_further_and_reloads(tmp_path):
-    model, text = SentenceTransformer(MPNET, device="cpu"), default_text()[:2500]
+    model, text = SentenceTransformer(MPNET, device="cpu"), long_text()[:2500]
     texts = [text, text + " Bananas are yellow, and grow in the tropics." * 5]
     first, second = model.encode(texts, convert_to_tensor=True)
     assert_close(first, second)  # both were cut short
@@ -192,7 +191,7 @@ def test_convert_then_a_pipeline_past_512_tokens(tmp_path):
         1024,
         (128, 128),
     )
-    text = default_text()[:3000] + ". The capital of France is <mask>."
+    text = long_text()[:3000] + ". The capital of France is <mask>."
     assert len(tokenizer(text).input_ids) > 600
     assert (
         transformers.pipeline("fill-mask", model, tokenizer=tokenizer, device="cpu")(text)[0][

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pydoc_data.topics
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,12 @@ def copy_of_tree(into):
     """The working tree, without what was built in it."""
     ignore = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, into, symlinks=True, ignore=ignore)
+
+
+def long_text():
+    """The language reference, which comes with every Python."""
+    topics = pydoc_data.topics.topics
+    return " ".join(" ".join(topics[name] for name in ("types", *sorted(topics))).split())
 
 
 def qkv(batch=2, heads=2, length=20, size=8, **options):

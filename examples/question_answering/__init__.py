@@ -26,6 +26,7 @@ from examples.common.training import outputs, train
 from examples.question_answering import files
 from examples.question_answering.files import Question, Span
 
+DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 LONGEST_ANSWER = 30  # tokens, as is usual for SQuAD
 
 
@@ -149,7 +150,7 @@ def _training_set(trainer: Trainer, options: argparse.Namespace) -> tuple[Datase
 def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     """Returns exact match and F1 on --eval."""
     parser = command.parser_for(__doc__)
-    encoder.declare(parser, "distilbert/distilbert-base-cased-distilled-squad")
+    encoder.declare(parser, DEFAULT_MODEL)
     parser.add_argument("--overlap", type=int, default=128, help="tokens that two chunks share")
     parser.add_argument(
         "--longest-answer", type=int, help="in tokens (default: 30, or the longest in training)"
