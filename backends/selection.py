@@ -47,9 +47,13 @@ _broken: set[tuple[object, ...]] = set()  # by `_case`: another dtype or size ma
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Override `LFATTN_BACKEND` for the whole process, since backward runs on other threads.
+    """Choose the backend within a `with` block, in place of `LFATTN_BACKEND`.
 
-    Enter it outside compiled code.
+    It holds for the whole process, since the backward runs on other threads. Enter it outside
+    compiled code.
+
+    Args:
+        name: `"auto"`, `"triton"`, `"tvm"`, `"chunks"`, `"loop"` or `"dense"`.
     """
     token = object()
     _overrides[token] = _parse(name, "use_backend's name")
@@ -136,11 +140,16 @@ def multiply(products: Sequence[Product]) -> None:
             _pass_over(name, like, error)
 
 
-def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
-    """The one that was named, or else those that are not known to be broken, fastest first."""
+def order(device: torch.device, capable: Mapping[str, object] = _BACKENDS) -> list[str]:
+    """The one that was named, or else the device's, fastest first."""
     if (name := requested()) in capable:
         return [name]
-    *faster, last = (x for x in _FASTEST_FIRST.get(like.device.type, _PORTABLE) if x in capable)
+    return [x for x in _FASTEST_FIRST.get(device.type, _PORTABLE) if x in capable]
+
+
+def _candidates(like: torch.Tensor, capable: Mapping[str, object]) -> list[str]:
+    """Without those that are known to be broken, but for the last."""
+    *faster, last = order(like.device, capable)
     return [*(x for x in faster if not _broken or _case(x, like) not in _broken), last]
 
 

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import lfattn
 from compile_tests.support.models import saved, tiny, words
+from compile_tests.support.tools import start_python
 from lfattn.tools import cli
 
 TABLE = "embeddings.position_embeddings.weight"
@@ -112,3 +113,13 @@ def test_the_onnx_file_gives_the_sentence_vector(sentence, tmp_path):
     model = SentenceTransformer(str(out))
     _, found = session.run(None, dict(model.tokenizer(texts, padding=True, return_tensors="np")))
     assert_close(found, model.encode(texts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.sweep
+def test_a_model_from_the_hub_converts_without_a_complaint(tmp_path):
+    code = "from lfattn.tools.cli import main; main()"
+    process = start_python(code, "convert", "google/bert_uncased_L-2_H-128_A-2", tmp_path)
+    printed, complaints = process.communicate()
+    assert f"Saved to {tmp_path}." in printed
+    assert "No files matched" not in complaints
+    assert "UNEXPECTED" not in complaints

@@ -32,6 +32,13 @@ def test_with_everything(capsys):
     assert re.search(r"\| tvm +\| ready", printed)
     assert "triton on cpu: The triton backend needs a GPU" in printed
     assert "torch.compile on the CPU: uses" in printed
+    assert "With LFATTN_BACKEND=auto, the cpu uses tvm." in printed
+
+
+def test_a_named_backend_that_cannot_serve(capsys, monkeypatch):
+    monkeypatch.setenv("LFATTN_BACKEND", "triton")
+    main(["info"])
+    assert "With LFATTN_BACKEND=triton, the cpu uses no backend" in capsys.readouterr().out
 
 
 @pytest.mark.sweep
@@ -41,6 +48,7 @@ def test_without_tvm_triton_or_a_c_compiler():
     assert "tvm on cpu: The tvm backend needs TVM, which is not installed. Run pip" in printed
     assert "triton on cpu: The triton backend needs Triton, which is not installed" in printed
     assert "needs a C++ compiler, and found none" in printed
+    assert "the cpu uses chunks." in printed
 
 
 @pytest.fixture
@@ -66,6 +74,11 @@ def test_a_checkpoint_is_described_as_it_would_load(folder, info, tmp_path):
     model = lfattn.from_pretrained(folder)
     name, part = ("text_model: ", model.text_model) if hasattr(model, "text_model") else ("", model)
     assert f"\n{name}{lfattn.describe(part)}\nWeights: none" in printed
+
+
+@pytest.mark.parametrize("name", ["vit-bare", "whisper-bare"])
+def test_images_and_sound_have_no_question(name, info):
+    assert "| the first and last |" in info(CHECKPOINTS / "release-2550255" / name)
 
 
 def test_a_sentence_model(info, tmp_path):

@@ -177,7 +177,7 @@ def test_the_trained_length_is_checked_shown_and_saved(tmp_path):
     model, (pair, _) = lfattn.from_pretrained(tmp_path / "b"), encode("bert", 6, 100)
     assert str(lfattn.describe(model)).startswith(
         "bert, patched, up to 5000 tokens, trained length 30\n"
-        "Full attention for documents of up to 30 tokens."
+        "Inputs of up to 30 tokens keep the model's own attention."
     )
     assert_close(model(**pair)[0], lfattn.patch(tiny("bert"), trained_length=30)(**pair)[0])
 

@@ -45,12 +45,17 @@ class Masks(NamedTuple):
 class ContentBias(NamedTuple):
     """DeBERTa's bias: adds `by_query[i, c] + by_key[j, c]` to the score of query i and key j.
 
-    `c` is `buckets[clamp(j - i, -R, R) + R]`.
+    `c` is `buckets[clamp(j - i, -R, R) + R]`. Pass it to `sliding_window` as `bias`.
+
+    Attributes:
+        by_query: (B, H, N, C).
+        by_key: (B, H, N, C).
+        buckets: (2R + 1,) int64, from 0 to C - 1.
     """
 
-    by_query: Tensor  # (B, H, N, C)
-    by_key: Tensor  # (B, H, N, C)
-    buckets: Tensor  # (2R + 1,) int64, from 0 to C - 1
+    by_query: Tensor
+    by_key: Tensor
+    buckets: Tensor
 
     @property
     def sides(self) -> tuple[Tensor, Tensor]:

@@ -43,9 +43,9 @@ def patch(
 ) -> Model:
     """Let a Hugging Face encoder read inputs of any length, in place.
 
-    With no options, an input that the stock model reads properly keeps its outputs. A longer one
-    gets a window, and the positions and global tokens that suit the model's head. Patching again
-    keeps each option that is left out.
+    With no options, an input that fits the model keeps its outputs. A longer one gets a window,
+    and the positions and global tokens that suit the model's head. Patching again keeps each
+    option that is left out.
 
     Args:
         model: a pipeline, a Sentence Transformers model, a `PreTrainedModel`, torch's own
@@ -145,7 +145,14 @@ def _planned(
 
 
 def unpatch(model: Model) -> Model:
-    """Restore stock attention and the length limits, dropping the weights that `patch` added."""
+    """Undo `patch`, in place. Weights that it added are dropped.
+
+    Args:
+        model: whatever `patch` takes. Its attention and its length limits become its own again.
+
+    Returns:
+        `model`.
+    """
     module, passed = pipelines.module_in(model)
     found = [] if torch_encoder.is_alone(module) else search.encoders_in(module)
     patched = [x for x in found if x.target.state or hasattr(x.target.model.config, entries.KEY)]

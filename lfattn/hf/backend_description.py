@@ -25,9 +25,18 @@ from lfattn.hf.transformers_private import stock_implementation
 
 
 class BackendLayer(NamedTuple):
-    name: str  # of its attention module
-    window: tuple[int, int] | None  # keys to the left and right; None if lfattn sees none
-    on_op: bool  # for a long input
+    """What `attn_implementation="lfattn"` does with one layer.
+
+    Attributes:
+        name: of its attention module.
+        window: how many keys a token sees to its left and to its right, if it has a window.
+        on_op: whether a long input runs on lfattn's op.
+        note: if not, why not.
+    """
+
+    name: str
+    window: tuple[int, int] | None
+    on_op: bool
     note: str = ""
 
 

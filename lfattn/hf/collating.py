@@ -50,7 +50,9 @@ def question_mask(encoding: Any, question: int | None = None) -> Any:
 class Collator:
     """Wraps one of transformers' collators, and pads `global_attention_mask` as that pads the rest.
 
-    `Collator(DataCollatorWithPadding(tokenizer))`
+    Args:
+        inner: such as `DataCollatorWithPadding(tokenizer)`. Around `DataCollatorWithFlattening`,
+            the batch also gets `seq_idx`, which keeps the packed documents apart.
     """
 
     inner: Callable[[list[dict[str, Any]]], Any]

@@ -19,9 +19,28 @@ from lfattn.hf.patching.search import targets
 from lfattn.hf.state.patched import SHARDING, Layer, layers_of
 from lfattn.hf.state.settings import ANY, GlobalTokens
 
+_GLOBAL_TOKENS = {
+    "ends": "the first and last",
+    "first": "the first",
+    "question": "the first and last, or a pair's shorter text",
+    "first_text": "a pair's first text",
+    "class": "the class tokens",
+    "none": "none",
+}
+
 
 class LayerDescription(NamedTuple):
-    window: tuple[int, int] | None  # keys to the left and right; None for full attention
+    """The attention of one layer.
+
+    Attributes:
+        window: how many keys a token sees to its left and to its right. `None` is full attention.
+        dilation: the step between those keys, for all heads or for each.
+        block: the window's edges snap to blocks of this many tokens.
+        global_tokens: as in `patch`.
+        global_projections: whether global tokens have weights of their own.
+    """
+
+    window: tuple[int, int] | None
     dilation: tuple[int, ...] = (1,)
     block: int = 1
     global_tokens: GlobalTokens = "none"
@@ -30,67 +49,102 @@ class LayerDescription(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Description:
+    """What `describe` returns. Print it for a summary.
+
+    Attributes:
+        model_type: as in the model's config, such as `"bert"`.
+        patched: whether `patch` has changed the model.
+        max_length: the longest input that it takes, or `None` for any length.
+        layers: the attention that each layer gives a long input.
+        options: the arguments with which `patch` would give another model the same attention.
+        trained_length: as given to `patch`.
+        full_length: inputs of up to this many tokens keep the model's own attention.
+        unpad: whether padding is skipped in training too.
+        is_sharded: whether `shard_sequence` has been applied.
+        overlap: how many tokens are read twice where the positions start again.
+        balance: whether global tokens keep their trained share of attention.
+        reads_text: false for a model of images, sound or series.
+        period: in a long input, the positions start again after this many tokens.
+        backend_layers: with `attn_implementation="lfattn"`, which layers run on the op.
+        pooling: `"mean"` if the first token's output is the mean of its document's.
+    """
+
     model_type: str
     patched: bool
     max_length: int | None
     layers: tuple[LayerDescription, ...]
-    # The arguments with which `patch` would give it this attention again.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    trained_length: int | None = None  # as given to `patch`
-    full_length: int | None = None  # documents up to this long get full attention
+    trained_length: int | None = None
+    full_length: int | None = None
     unpad: bool = False
-    is_sharded: bool = False  # by `shard_sequence`
+    is_sharded: bool = False
     overlap: int = 0
     balance: bool = False
-    reads_text: bool = True  # if not, it takes the sizes of input that the stock model takes
-    period: int | None = None  # a longer document's positions repeat below this
-    backend_layers: tuple[BackendLayer, ...] | None = None  # with attn_implementation="lfattn"
+    reads_text: bool = True
+    period: int | None = None
+    backend_layers: tuple[BackendLayer, ...] | None = None
     pooling: str = "first"
 
     def __repr__(self) -> str:
         if self.backend_layers is not None:
             title = f'{self.model_type}, with attn_implementation="lfattn"'
             return f"{title}\n{backend_description.as_text(self.backend_layers)}"
-        state = "patched" if self.patched else "not patched"
-        rows = [["layers", "window", "dilation", "block", "global tokens", "global projections"]]
-        for layer, run in itertools.groupby(enumerate(self.layers), key=lambda item: item[1]):
-            first, *others = (index for index, _ in run)
-            rows.append(
-                [
-                    f"{first}-{others[-1]}" if others else str(first),
-                    "full" if layer.window is None else "-{} to +{}".format(*layer.window),
-                    ",".join(map(str, layer.dilation)),
-                    str(layer.block),
-                    str(layer.global_tokens),
-                    "yes" if layer.global_projections else "no",
-                ]
-            )
-        limit = "any length" if self.max_length is None else f"up to {self.max_length} tokens"
-        limit = limit if self.reads_text else "input sizes as in stock"
-        lines = [f"{self.model_type}, {state}, {limit}"]
-        if self.trained_length is not None:
-            lines[0] += f", trained length {self.trained_length}"
-        if self.unpad:
-            lines[0] += ", unpadded"
-        if self.is_sharded:
-            lines[0] += ", sequence sharded"
+        lines = [self._title()]
         if self.full_length is not None:
-            lines.append(f"Full attention for documents of up to {self.full_length} tokens. Else:")
-        lines.append(format_table(rows))
+            lines.append(
+                f"Inputs of up to {self.full_length} tokens keep the model's own attention. "
+                "Longer ones get:"
+            )
+        lines.append(_table(self.layers))
         if self.period:
             overlap = f", with an overlap of {self.overlap}" if self.overlap else ""
-            lines.append(f"Positions start again after {self.period}{overlap}.")
+            lines.append(f"Positions start again every {self.period} tokens{overlap}.")
         if self.balance:
             lines.append("Global tokens keep their trained share of attention.")
         if self.pooling == "mean":
             lines.append("The first token's output is the mean of its document's.")
         return "\n".join(lines)
 
+    def _title(self) -> str:
+        limit = "any length" if self.max_length is None else f"up to {self.max_length} tokens"
+        parts = [self.model_type, "patched" if self.patched else "not patched"]
+        parts.append(limit if self.reads_text else "its usual input sizes")
+        if self.trained_length is not None:
+            parts.append(f"trained length {self.trained_length}")
+        if self.unpad:
+            parts.append("skips padding")
+        if self.is_sharded:
+            parts.append("sequence sharded")
+        return ", ".join(parts)
+
+
+def _table(layers: Sequence[LayerDescription]) -> str:
+    """A row for each run of equal layers. A column for what none of them uses is left out."""
+    rows, plain = [], _cells(LayerDescription(None))
+    for layer, run in itertools.groupby(enumerate(layers), key=lambda item: item[1]):
+        first, *others = (index for index, _ in run)
+        rows.append({"layers": f"{first}-{others[-1]}" if others else str(first)} | _cells(layer))
+    shown = ["layers", *(x for x in plain if x == "window" or any(y[x] != plain[x] for y in rows))]
+    return format_table([shown, *([row[x] for x in shown] for row in rows)])
+
+
+def _cells(layer: LayerDescription) -> dict[str, str]:
+    rule = layer.global_tokens
+    return {
+        "window": "full" if layer.window is None else "-{} to +{}".format(*layer.window),
+        "dilation": ",".join(map(str, layer.dilation)),
+        "block": str(layer.block),
+        "global tokens": _GLOBAL_TOKENS[rule] if isinstance(rule, str) else f"ids {list(rule)}",
+        "global projections": "yes" if layer.global_projections else "no",
+    }
+
 
 def describe(model: object) -> Description:
-    """The attention of each layer. Prints as a table.
+    """Say which attention each layer of a model has. The result prints as a table.
 
-    Takes whatever `patch` takes, or a model with `attn_implementation="lfattn"`.
+    Args:
+        model: whatever `patch` takes, patched or not, or a model with
+            `attn_implementation="lfattn"`. The last is run on a few tokens.
     """
     model, _ = pipelines.module_in(model)
     if (on_backend := backend_description.model_on_backend(model)) is not None:
@@ -106,8 +160,10 @@ def describe(model: object) -> Description:
         limit, text = target.tables.limit, target.family.text
         return Description(target.type, False, limit, tuple(layers), reads_text=text)
     settings = target.settings()
+    # Earlier releases saved images and sound with a rule for pairs, which finds none in them.
+    rule = "ends" if settings.rule == "first_text" and not target.family.text else settings.rule
     for at, ((module, _), layer) in enumerate(zip(target.runs(), target.layers(), strict=True)):
-        layers[at] = _describe_layer(layer, settings.rule, has_global(module)) or layers[at]
+        layers[at] = _describe_layer(layer, rule, has_global(module)) or layers[at]
     limit = target.tables.limit
     if limit and settings.table_length:
         limit = None if settings.asked_length == ANY else settings.max_length

@@ -12,9 +12,14 @@ COMMANDS = {"info": info, "check": check, "build": build, "convert": convert}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="lfattn", description="Longformer attention for PyTorch.")
+    parser = argparse.ArgumentParser(
+        prog="lfattn",
+        description="lfattn makes transformer models faster on long inputs, and lets an encoder "
+        "read documents of any length.",
+        epilog="Start with `lfattn info`. For a command's options, add --help after it.",
+    )
     parser.add_argument("--version", action="version", version=f"lfattn {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, module in COMMANDS.items():
         module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     options = parser.parse_args(arguments)

@@ -35,8 +35,20 @@ def plot_pattern(
 ) -> Axes:
     """Draw which keys each query sees: the band in blue, and what global tokens add in orange.
 
-    The arguments are those of `sliding_window`, but each mask is one example's: a tensor or list
-    of `length` entries. `head` picks among several dilations. Needs matplotlib.
+    It needs matplotlib. Each mask is one example's: a tensor or list of `length` entries.
+
+    Args:
+        length: the number of tokens, up to 4096.
+        window: as in `sliding_window`.
+        dilation: as in `sliding_window`.
+        causal: as in `sliding_window`.
+        block: as in `sliding_window`.
+        attention_mask: nonzero at real tokens.
+        global_attention_mask: nonzero at global tokens.
+        segment_ids: each run of equal ids is one document.
+        key_mask: zero at the tokens that no query sees.
+        head: which head to draw, if there are several dilations.
+        ax: the axes to draw on.
 
     Returns:
         `ax`, or the axes of a new figure. Save it with `.figure.savefig(path)`.

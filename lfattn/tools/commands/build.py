@@ -1,4 +1,4 @@
-"""Generate the tvm backend's CUDA kernels ahead of time, for machines without TVM."""
+"""Write the tvm backend's CUDA kernels to a folder, for a machine that has no TVM."""
 
 import argparse
 from pathlib import Path

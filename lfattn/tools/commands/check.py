@@ -1,4 +1,4 @@
-"""Test each backend that can serve here against the dense specification."""
+"""Test that each backend gives the right results on this machine."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""Write a long version of a Hugging Face encoder, with its tokenizer."""
+"""Save a copy of a Hugging Face encoder that reads documents of any length."""
 
 import argparse
 import importlib.util
@@ -27,31 +27,32 @@ _SENTENCE_CONFIG = "config_sentence_transformers.json"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A model that is already converted keeps the settings that you leave out."
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument(
-        "--max-length",
-        type=_length,
-        help="default: any. A number copies the positions, for training",
-    )
-    parser.add_argument("--trained-length", type=int, help="the longest input it was trained on")
-    parser.add_argument(
-        "--overlap", type=int, help="tokens read twice at each restart of the positions"
-    )
-    parser.add_argument(
-        "--balance", action=argparse.BooleanOptionalAction, help="default: by the head"
-    )
-    parser.add_argument("--window", type=int, help="for inputs of every length")
-    parser.add_argument(
-        "--global-tokens", choices=("ends", "first", "question", "first_text", "none")
-    )
-    parser.add_argument("--global-projections", action="store_true", default=None)
-    parser.add_argument(
-        "--unpad", action="store_true", default=None, help="skip padding in training too"
-    )
-    parser.add_argument("--pooling", choices=("first", "mean"), help="what a new classifier reads")
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
+    add = parser.add_argument_group(
+        "options of lfattn.patch",
+        "None is needed to read long documents. A model that is already converted keeps the "
+        "settings that you leave out.",
+    ).add_argument
+    add("--max-length", type=_length, help="a number grows the position table (default: any)")
+    add("--trained-length", type=int, help="the longest input that the model was trained on")
+    add("--overlap", type=int, help="how many tokens are read twice where positions start again")
+    add(
+        "--balance",
+        action=argparse.BooleanOptionalAction,
+        help="keep a question's share of attention what it was in training",
+    )
+    add("--window", type=int, help="how many neighbours a token sees, in short inputs too")
+    add(
+        "--global-tokens",
+        choices=("ends", "first", "question", "first_text", "none"),
+        help="the tokens that see, and are seen by, all others",
+    )
+    flag: dict[str, Any] = {"action": "store_true", "default": None}
+    add("--global-projections", **flag, help="give global tokens weights of their own")
+    add("--unpad", **flag, help="skip padding in training too")
+    add("--pooling", choices=("first", "mean"), help="which tokens a new classifier reads")
 
 
 def _length(given: str) -> int | str:
@@ -90,6 +91,8 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
     from lfattn.hf import exporting
     from lfattn.tools import checkpoint, weights
 
+    # Its report of unused weights would mislead, since those are copied too.
+    transformers.logging.set_verbosity_error()
     source, inner = options.model, _copy_sentence_modules(options.model, stage)
     where = {"subfolder": inner or ""}
     if Path(source).is_dir():  # which names any damage
@@ -114,10 +117,11 @@ def _convert(options: argparse.Namespace, stage: Path) -> str:
     for path in (folder / _LIMITS, stage / _SENTENCE_CONFIG):
         _raise_limits(path, tokenizer.model_max_length)
 
-    loader = (
-        "lfattn.from_pretrained" if inner is None else "import lfattn, then SentenceTransformer"
+    loader = "from_pretrained or pipeline" if inner is None else "Sentence Transformers"
+    report = (
+        f"{hf.describe(model)}\n\nSaved to {options.out}. "
+        f"To load it, import lfattn and then use {loader} as usual."
     )
-    report = f"{hf.describe(model)}\n\nLoad it with {loader}({str(options.out)!r})."
     if options.onnx:
         pooling = None if inner is None else _pooling(stage)
         has_pooler = not any("pooler." in name for name in missing)
@@ -161,7 +165,8 @@ def _copy_sentence_modules(source: str, out: Path) -> str | None:
         is_local = Path(source).is_dir()
         return Path(source if is_local else snapshot_download(source, allow_patterns=[*names]))
 
-    if not (listing := fetched(_MODULES) / _MODULES).exists():
+    # With config.json, so that the Hub's client never complains that no file matched.
+    if not (listing := fetched(_MODULES, "config.json") / _MODULES).exists():
         return None
     modules = checkpoint.sentence_modules(listing)
     encoders = [path for kind, path in modules if kind.endswith("Transformer")]

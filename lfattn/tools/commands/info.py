@@ -1,4 +1,4 @@
-"""Show whether each backend can serve here, and why not, or describe a checkpoint."""
+"""Show which backends work on this machine, or what a saved model's folder holds."""
 
 import argparse
 import contextlib
@@ -46,10 +46,9 @@ def _show_backends() -> None:
         if accelerator.type == "cuda":
             print(f"cuda: {torch.cuda.get_device_name()}")
     print(f"Kernel cache: {cache.folder()}")
-    print(f"Backend asked for: {selection.requested()}")
     print(f"torch.compile on the CPU: {_compiler()}\n")
     print("Trying each backend. The first time, that builds kernels.", file=sys.stderr)
-    rows, reasons = [["backend", *map(str, devices)]], []
+    rows, reasons, ready = [["backend", *map(str, devices)]], [], set()
     for name in selection.NAMES:
         rows.append([name])
         for device in devices:
@@ -61,13 +60,18 @@ def _show_backends() -> None:
                 reasons.append(f"{name} on {device}: {error}")
             else:
                 rows[-1].append("ready")
-    print(format_table(rows), *reasons, sep="\n")
+                ready.add((name, device))
+    print(format_table(rows), *reasons, sep="\n", end="\n\n")
+    for device in devices:
+        usable = (x for x in selection.order(device) if (x, device) in ready)
+        chosen = next(usable, "no backend, so each call raises an error")
+        print(f"With LFATTN_BACKEND={selection.requested()}, the {device} uses {chosen}.")
     tried = [
         [x.backend, x.setting, x.variant, f"WRONG: {x.wrong}" if x.wrong else "right"]
         for x in verification.verdicts()
     ]
-    print(f"\nGPU kernels tried at first use:{'' if tried else ' none yet'}")
     if tried:
+        print("\nGPU kernels that were tested at their first use:")
         print(format_table([["backend", "on", "variant", "verdict"], *sorted(tried)]))
 
 
