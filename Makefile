@@ -1,11 +1,11 @@
 PYTHON ?= python3
-# The release that CI and the published figures use. docs/backends.md has the tested range.
+# The release that CI and the published figures use. docs/install.md has the tested range.
 TORCH ?= torch==2.13.0
 OLDEST_PYTHON ?= 3.10
 PYTEST := pytest -q -n logical --maxprocesses 4 --dist worksteal
 BIN := .venv/bin
 
-.PHONY: demo test test-sweeps test-long test-oldest test-newest test-arm mutations lint benchmark compile-matrix gpu-check gpu-tune models
+.PHONY: demo test test-sweeps test-long test-oldest test-newest test-arm mutations lint docs benchmark compile-matrix gpu-check gpu-tune models
 
 demo: .venv/lfattn-installed
 	$(BIN)/python -m examples.long_document $(ARGS)
@@ -41,6 +41,10 @@ lint: .venv/tools-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+docs: .venv/tools-installed
+	$(BIN)/python -m sphinx --conf-dir docs --fresh-env --fail-on-warning --quiet . build/docs
+	@echo "Open build/docs/index.html in a browser."
 
 benchmark: .venv/tools-installed
 	$(BIN)/python -m benchmarks $(ARGS)

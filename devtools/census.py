@@ -1,4 +1,4 @@
-"""`make models`: examines every type in transformers, and writes the tables of docs/models.md."""
+"""`make models`: examines every type in transformers, and writes the docs' tables of them."""
 
 import collections
 import concurrent.futures
@@ -13,10 +13,10 @@ import torch
 import transformers
 
 from compile_tests.models import verdicts, window_verdicts
-from compile_tests.models.verdicts import MEDIA, OTHERS, PAGE, TABLE, TEXT, UNSEEN, header
+from compile_tests.models.verdicts import MEDIA, OTHERS, TABLE, TEXT, UNSEEN, header, page_of
 
 Row = list[str]  # a type, and then its answers
-_WAYS = [window_verdicts.ON_THE_OP, "Stock's way", window_verdicts.NO_WINDOW, "Raises"]
+_WAYS = [window_verdicts.ON_THE_OP, "Left to", window_verdicts.NO_WINDOW, "Raises"]
 
 
 def write_table(fields: Row, rows: Iterable[Row], rank: Callable[[tuple[str, ...]], int]) -> None:
@@ -27,8 +27,9 @@ def write_table(fields: Row, rows: Iterable[Row], rank: Callable[[tuple[str, ...
     order = sorted(groups, key=lambda x: (rank(x), -len(groups[x]), x))
     lines = [["---"] * len(fields), *([*x, ", ".join(groups[x])] for x in order)]
     table = header(fields) + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    parts = re.split(TABLE, PAGE.read_text())
-    PAGE.write_text("".join(table if x.startswith(header(fields)) else x for x in parts))
+    page = page_of(fields)
+    parts = re.split(TABLE, page.read_text())
+    page.write_text("".join(table if x.startswith(header(fields)) else x for x in parts))
 
 
 def _quietly(examine: Callable[[str], Any], model_type: str) -> Any:

@@ -106,6 +106,6 @@ def test_methods_that_another_library_wrapped_first(tmp_path):
 
 
 def test_the_docs_and_the_errors_give_the_same_last_releases():
-    text = (ROOT / "docs" / "backends.md").read_text()
+    text = (ROOT / "docs" / "install.md").read_text()
     for package, last in LAST_TESTED.items():
         assert re.search(rf"^\| {package} \| \S+ \| {re.escape(last)} \|$", text, re.I | re.M)

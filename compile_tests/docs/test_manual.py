@@ -1,52 +1,30 @@
-"""Does the manual's code run, do its commands parse, and do its links lead somewhere?"""
+"""Do the manual's commands parse, and does it quote the code rightly?"""
 
 import argparse
+import ast
 import importlib
 import importlib.util
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import lfattn
 from benchmarks.finetuning import __main__ as finetuning
-from compile_tests.support.tools import ROOT, run_python
+from compile_tests.docs.manual import TEXTS, shell_lines
+from compile_tests.support.tools import ROOT
 from examples.common import command
 from lfattn.tools import cli
 
-PAGES = {
-    path.name: path
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-}
-TEXTS = {name: path.read_text() for name, path in PAGES.items()}
-TUTORIAL = "fine-tuning.md"  # whose code needs files: test_tutorial.py runs it
-
-
-def blocks(text, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.sweep_after_first
-@pytest.mark.parametrize(
-    "name", [x for x, text in TEXTS.items() if blocks(text, "python") and x != TUTORIAL]
-)
-def test_the_code_runs(name, tmp_path):
-    code = "import os, sys; os.chdir(sys.argv[1])\n" + "".join(blocks(TEXTS[name], "python"))
-    if "torchao" in code:  # For this page alone: transformers imports it wherever it is installed.
-        pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps")
-        subprocess.run([*pip, "--target", tmp_path / "site", "torchao==0.18.0"], check=True)
-        code = f"import sys; sys.path.append({str(tmp_path / 'site')!r})\n{code}"
-    assert run_python(code + "print('done')", tmp_path, MPLBACKEND="agg").endswith("done")
+OTHERS_ERRORS = ("is not supported", "KeyError", "size of tensor", "Token indices", "Cxx", "at dim")
 
 
 def commands():
-    for text in TEXTS.values():
-        yield from re.findall(r"`((?:make|lfattn) [a-z][^`]*)`", text)
-        for block in blocks(text, "sh"):
-            yield from block.replace("\\\n", "").splitlines()
+    """In the text, and those in blocks that test_code.py can't run."""
+    for name, text in TEXTS.items():
+        yield from re.findall(r"`((?:make|lfattn|python -m) [a-z][^`]*)`", text)
+        yield from (x for x in shell_lines(name) if x.startswith("make "))
 
 
 class Parsed(Exception):
@@ -81,22 +59,28 @@ def test_the_command_parses(line, monkeypatch, tmp_path):
             monkeypatch.setattr(parser, "parse_known_args", then_stop(nothing_left_over))
             with pytest.raises(Parsed):
                 finetuning.main(arguments)
-        case ["python", "-m", module, *arguments] | ["torchrun", _, "-m", module, *arguments]:
+        case ["python", "-m", module]:
+            assert importlib.util.find_spec(module)
+        case ["python", "-m", module, *arguments]:
             is_package = importlib.util.find_spec(module).submodule_search_locations
             with pytest.raises(Parsed):
                 importlib.import_module(module + ".__main__" * bool(is_package)).main(arguments)
-        case _:
-            assert line.startswith("export LFATTN_")
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", TEXTS[name]):
-        path = PAGES[name].parent / target
-        assert path.exists()
-        if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
-    assert name == "README.md" or f"({PAGES[name].relative_to(ROOT)})" in TEXTS["README.md"]
+def test_the_readme_and_the_sidebar_list_the_same_pages():
+    listed = re.findall(r"\| \[.*?\]\((\S+)\.md\) \|", TEXTS["README.md"])
+    assert listed == re.findall(r"file: (\S+)", (ROOT / "docs" / "toc.yml").read_text())
+
+
+def test_troubleshooting_quotes_todays_messages():
+    files = [x for name in ("lfattn", "backends", "kernels") for x in (ROOT / name).rglob("*.py")]
+    nodes = (x for path in files for x in ast.walk(ast.parse(path.read_bytes())))
+    messages = "\n".join(str(x.value) for x in nodes if isinstance(x, ast.Constant))
+    errors, _ = TEXTS["troubleshooting.md"].split("## No error")
+    quoted = re.findall(r"^### (.*)", errors, re.MULTILINE)
+    ours = [x for x in quoted if not any(other in x for other in OTHERS_ERRORS)]
+    assert len(ours) > 10
+    assert [x for heading in ours for x in heading.split(" … ") if x not in messages] == []
 
 
 def test_the_schema_is_the_documented_one():

@@ -13,7 +13,7 @@ from compile_tests.support.models import TWO_WAY, builder, tiny, tiny_config
 from compile_tests.support.tools import ROOT
 from lfattn.core.nested import each
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE, APPENDIX = ROOT / "docs" / "models.md", ROOT / "docs" / "refused.md"
 # The fields of a verdict. The page has a row for each set of answers, with its types at the end.
 TEXT = ["types", "fullgraph", "global projections", "unpad", "shard_sequence"]
 MEDIA = ["types", "input", "global tokens", "fullgraph"]
@@ -84,9 +84,14 @@ def header(fields):
     return f"| {' | '.join([*fields[1:], fields[0]])} |\n"
 
 
+def page_of(fields):
+    return APPENDIX if fields == OTHERS else PAGE
+
+
 def read_table(fields):
-    """The rows of the page's table with these fields, each with its type first."""
-    (table,) = (x for x in re.findall(TABLE, PAGE.read_text()) if x.startswith(header(fields)))
+    """The rows of the table with these fields, each with its type first."""
+    tables = re.findall(TABLE, page_of(fields).read_text())
+    (table,) = (x for x in tables if x.startswith(header(fields)))
     for line in table.splitlines()[2:]:
         *answers, types = (x.strip() for x in line.split("|")[1:-1])
         yield from ([name, *answers] for name in types.split(", "))

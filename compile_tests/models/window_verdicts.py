@@ -291,7 +291,7 @@ def examine(model_type):
             assert not has_window
             way = NO_WINDOW
         else:
-            way = f"Stock's way: {entry_for(_STOCKS_WAY, model_type, NO_REASON)}"
+            way = f"Left to transformers: {entry_for(_STOCKS_WAY, model_type, NO_REASON)}"
         return [
             model_type,
             way,

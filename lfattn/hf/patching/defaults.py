@@ -157,7 +157,7 @@ def _window(target: Target, period: int | None, is_named: bool) -> int | None:
     if any(target.own_windows()) or (is_image and not is_named and period is None):
         return None
     widest = target.stock_length or WINDOW
-    if period is not None:  # by the trials in docs/results.md
+    if period is not None:  # by the trials in docs/defaults.md
         widest = max(period * 2 // 3, min(period, _NARROW_WINDOW))
     return min(WINDOW, widest // 2 * 2)
 

@@ -1,4 +1,4 @@
-"""How each kind of head reads a long document best, by the trials in docs/results.md."""
+"""How each kind of head reads a long document best, by the trials in docs/defaults.md."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
