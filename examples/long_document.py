@@ -41,13 +41,14 @@ class Reader(NamedTuple):
     @torch.no_grad()
     def answer(self, question: str, document: str) -> tuple[str, int]:
         """The best span in any piece of the document, and the character at which it starts."""
-        options = {"truncation": "only_second", "padding": True, "return_tensors": "pt"}
-        pieces = self.tokenizer(question, document, **options, **self.cutting).to(self.model.device)
-        found = self.model(**{name: pieces[name] for name in self.tokenizer.model_input_names})
-        spans = []
-        for piece, *logits in zip(pieces.encodings, *found[:2], strict=True):
+        pieces = self.tokenizer([question], [document], truncation="only_second", **self.cutting)
+        names, spans = self.tokenizer.model_input_names, []
+        # One at a time, which on a CPU is faster than a batch.
+        for row, piece in enumerate(pieces.encodings):
+            inputs = {x: torch.tensor([pieces[x][row]], device=self.model.device) for x in names}
+            found = self.model(**inputs)
             own = [at for at, part in enumerate(piece.sequence_ids) if part == 1]
-            score, first, last = best_span(logits[0][own], logits[1][own])
+            score, first, last = best_span(found.start_logits[0, own], found.end_logits[0, own])
             spans.append((score, piece.offsets[own[first]][0], piece.offsets[own[last]][1]))
         _, start, end = max(spans)
         return " ".join(document[start:end].split()), start

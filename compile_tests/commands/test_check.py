@@ -15,7 +15,7 @@ def test_reports_each_backend(capsys):
     main(["check", "--device", "cpu"])
     printed = capsys.readouterr().out
     assert re.search(r"\| tvm +\| ok.*\| ok", printed)
-    assert re.search(r"\| triton +\| can't serve", printed)
+    assert re.search(r"\| triton +\| not available", printed)
     assert "needs a GPU" in printed
 
 

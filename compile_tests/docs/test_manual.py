@@ -17,7 +17,7 @@ from compile_tests.support.tools import ROOT
 from examples.common import command
 from lfattn.tools import cli
 
-OTHERS_ERRORS = ("is not supported", "KeyError", "size of tensor", "Token indices", "Cxx", "at dim")
+OTHERS_ERRORS = "is not supported|KeyError|valid JSON|size of tensor|Token indices|at dim|Cxx"
 
 
 def commands():
@@ -78,7 +78,7 @@ def test_troubleshooting_quotes_todays_messages():
     messages = "\n".join(str(x.value) for x in nodes if isinstance(x, ast.Constant))
     errors, _ = TEXTS["troubleshooting.md"].split("## No error")
     quoted = re.findall(r"^### (.*)", errors, re.MULTILINE)
-    ours = [x for x in quoted if not any(other in x for other in OTHERS_ERRORS)]
+    ours = [x for x in quoted if not re.search(OTHERS_ERRORS, x)]
     assert len(ours) > 10
     assert [x for heading in ours for x in heading.split(" … ") if x not in messages] == []
 

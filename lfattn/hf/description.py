@@ -23,7 +23,7 @@ _GLOBAL_TOKENS = {
     "ends": "the first and last",
     "first": "the first",
     "question": "the first and last, or a pair's shorter text",
-    "first_text": "a pair's first text",
+    "first_text": "the first and last, or a pair's first text",
     "class": "the class tokens",
     "none": "none",
 }
@@ -64,7 +64,7 @@ class Description:
         overlap: how many tokens are read twice where the positions start again.
         balance: whether global tokens keep their trained share of attention.
         reads_text: false for a model of images, sound or series.
-        period: in a long input, the positions start again after this many tokens.
+        period: in a long input, the positions start again before they reach this.
         backend_layers: with `attn_implementation="lfattn"`, which layers run on the op.
         pooling: `"mean"` if the first token's output is the mean of its document's.
     """
@@ -98,7 +98,7 @@ class Description:
         lines.append(_table(self.layers))
         if self.period:
             overlap = f", with an overlap of {self.overlap}" if self.overlap else ""
-            lines.append(f"Positions start again every {self.period} tokens{overlap}.")
+            lines.append(f"Positions start again before {self.period}{overlap}.")
         if self.balance:
             lines.append("Global tokens keep their trained share of attention.")
         if self.pooling == "mean":

@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
                 worst = max(errors_against_dense(sample, sample.run(backend)).values())
             except BackendError as error:
                 broken = isinstance(error, BrokenBackendError)
-                verdict, failed = "BROKEN" if broken else "can't serve", failed or broken
+                verdict, failed = "BROKEN" if broken else "not available", failed or broken
                 notes[str(error)] = None
             else:
                 right = worst <= TOLERANCE[case.dtype]

@@ -32,8 +32,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
     add = parser.add_argument_group(
         "options of lfattn.patch",
-        "None is needed to read long documents. A model that is already converted keeps the "
-        "settings that you leave out.",
+        "You need no option to read long documents. A model that is already converted keeps "
+        "the settings that you leave out.",
     ).add_argument
     add("--max-length", type=_length, help="a number grows the position table (default: any)")
     add("--trained-length", type=int, help="the longest input that the model was trained on")

@@ -56,7 +56,7 @@ def _show_backends() -> None:
                 _try(name, device)
             except BackendError as error:
                 broken = isinstance(error, BrokenBackendError)
-                rows[-1].append("broken" if broken else "can't serve")
+                rows[-1].append("broken" if broken else "not available")
                 reasons.append(f"{name} on {device}: {error}")
             else:
                 rows[-1].append("ready")
