@@ -35,12 +35,12 @@ class Papers(Study[list[Question], _Scores]):
     RECIPE = question_answering.main
     START: ClassVar = {
         CUT: {"stock": True, "length": LIMIT, RATE: 3e-5},
-        CHUNKS: {"stock": True, "length": 384, "overlap": 64, RATE: 3e-5},
+        CHUNKS: {"stock": True, "length": 384, "overlap": 64, "best-chunk": "logits", RATE: 3e-5},
         PATCHED: {"positions": "shared", RATE: 3e-5},
     }
     CHANGES: ClassVar = {
         CUT: [],
-        CHUNKS: [{"length": 256}, {"length": LIMIT}, {"overlap": 128}],
+        CHUNKS: [{"best-chunk": "lead"}, {"length": 256}, {"overlap": 128}],
         PATCHED: [
             {"window": 128, "trained-length": 384},
             {"positions": "copied", "trained-length": 384, "length": LONGEST + LIMIT},

@@ -18,8 +18,10 @@ from examples.common import text
 _SAVED = "recipe.json"
 _MAY_CHANGE = {"train", "eval", "predict", "out", "resume", "encoding"}
 _MAY_CHANGE |= {"eval_tokens", "eval_characters"}
-_MAY_OVERRULE = {"longest_answer", "allow_no_answer"}  # remembered, but training ignores them
-_EARLIER = {"pooling": "first"}  # what a run had if it was started before there was that option
+# These are remembered, but training ignores them.
+_MAY_OVERRULE = {"longest_answer", "allow_no_answer", "best_chunk"}
+# What a run had if it was started before there was that option.
+_EARLIER = {"pooling": "first", "best_chunk": "lead"}
 _RESULTS = ("answers.jsonl", "predictions.conll")  # which --eval writes to --out
 
 

@@ -84,34 +84,39 @@ def best_span(
     return float(starts[first] + best[first]), first, first + int(extra[first])
 
 
-def answer(trainer: Trainer, questions: list[Question], overlap: int) -> list[dict[str, Any]]:
-    """The span that is furthest ahead of its own chunk's "no answer".
+def answer(
+    trainer: Trainer, questions: list[Question], options: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """The span with the highest logits, or the one furthest ahead of its chunk's "no answer".
 
-    The loss ignores a constant added to a chunk's logits, so they don't compare across chunks.
+    The loss ignores a constant added to a chunk's logits, so only the lead is trained to compare
+    across chunks. But it needs a model that has learned to say "no answer".
     """
     config: Any = getattr(trainer.model, "config", None)
     rows = [
         (at, row)
         for at, asked in enumerate(questions)
-        for row in passes(asked, trainer.processing_class, overlap)
+        for row in passes(asked, trainer.processing_class, options.overlap)
     ]
     logits = outputs(trainer, _dataset(row for _, row in rows))
     spans = collections.defaultdict(list)
     for (at, row), *pair in zip(rows, *map(torch.as_tensor, logits), strict=True):
         offsets = row["offsets"]
-        starts, ends = (
-            torch.cat([x[:1], x[row["first"] :][: len(offsets)]]).log_softmax(0) for x in pair
-        )
-        score, first, last = best_span(starts[1:], ends[1:], config.longest_answer)
-        lead = score - float(starts[0] + ends[0])
-        spans[at].append((lead, int(offsets[first, 0]), int(offsets[last, 1]), score))
+        starts, ends = (torch.cat([x[:1], x[row["first"] :][: len(offsets)]]) for x in pair)
+        total, first, last = best_span(starts[1:], ends[1:], config.longest_answer)
+        lead = total - float(starts[0] + ends[0])
+        score = total - float(starts.logsumexp(0) + ends.logsumexp(0))
+        is_answer = lead >= 0 or not config.allow_no_answer
+        rank = total if is_answer and options.best_chunk == "logits" else lead
+        span = int(offsets[first, 0]), int(offsets[last, 1])
+        spans[at].append((is_answer, rank, span, score if is_answer else score - lead))
     found = []
     for at, asked in enumerate(questions):
-        lead, start, end, score = max(spans[at])
-        start, end = asked.as_written((start, end))
+        is_answer, _, span, score = max(spans[at])
+        start, end = asked.as_written(span)
         one: dict[str, Any] = {"answer": asked.written[start:end], "start": start, "end": end}
-        if config.allow_no_answer and lead < 0:
-            score, one = score - lead, {"answer": "", "start": None, "end": None}
+        if not is_answer:
+            one = {"answer": "", "start": None, "end": None}
         one["score"] = math.exp(score)
         found.append(command.row_of(at, asked.id) | {"question": asked.text} | one)
     return found
@@ -153,6 +158,12 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
     encoder.declare(parser, DEFAULT_MODEL)
     parser.add_argument("--overlap", type=int, default=128, help="tokens that two chunks share")
     parser.add_argument(
+        "--best-chunk",
+        choices=("logits", "lead"),
+        default="logits",
+        help='compare chunks by their logits, or by their lead over "no answer"',
+    )
+    parser.add_argument(
         "--longest-answer", type=int, help="in tokens (default: 30, or the longest in training)"
     )
     parser.add_argument(
@@ -191,9 +202,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
         train(trainer)
     say(f"Answers have at most {config.longest_answer} tokens: see --longest-answer.")
     if new:
-        command.write_predictions(
-            trainer, options.predict[1], answer(trainer, new, options.overlap)
-        )
+        command.write_predictions(trainer, options.predict[1], answer(trainer, new, options))
     if not held_out:
         return None
 
@@ -203,7 +212,7 @@ def main(arguments: list[str] | None = None) -> tuple[float, float] | None:
         say(f"{count} of --eval's answers are longer, and so can't be matched.")
     if (count := truths.count([])) and not config.allow_no_answer:
         say(f"{count} of --eval's questions have no answer, but get one: see --allow-no-answer.")
-    found = answer(trainer, held_out, options.overlap)
+    found = answer(trainer, held_out, options)
     each = [scores(x["answer"], *texts) for x, texts in zip(found, truths, strict=True)]
     exact, f1 = torch.tensor(each).mean(0).tolist()
     say(f"Exact match {exact:.1%}, F1 {f1:.1%}, on {len(held_out)} questions")

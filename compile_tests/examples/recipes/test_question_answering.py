@@ -69,8 +69,17 @@ def test_a_real_reader_needs_no_options(tmp_path):
     assert run(question_answering, "--eval", data) == (1, 1)
 
 
-@pytest.mark.parametrize("lead", [2.0, -1.0])
-def test_chunks_are_compared_by_their_lead_over_no_answer(files, tmp_path, monkeypatch, lead):
+@pytest.mark.parametrize(
+    "how, lead, chunk",
+    [
+        (["lead", "--no-allow-no-answer"], 2.0, "last"),
+        (["logits", "--no-allow-no-answer"], 2.0, "first"),
+        (["logits", "--allow-no-answer"], 2.0, "last"),
+        (["logits", "--allow-no-answer"], -1.0, None),
+        (["lead", "--allow-no-answer"], -1.0, None),
+    ],
+)
+def test_how_chunks_are_compared(files, tmp_path, monkeypatch, how, lead, chunk):
     """The first chunk has by far the highest logits, and says that it has no answer."""
 
     def outputs(trainer, rows):
@@ -84,11 +93,12 @@ def test_chunks_are_compared_by_their_lead_over_no_answer(files, tmp_path, monke
     monkeypatch.setattr(question_answering, "outputs", outputs)
     data = write(tmp_path / "data", [{"question": "Which?", "context": "so " * 99, "answer": "so"}])
     options = ["--train", data, "--out", tmp_path / "out", "--model", files / "model"]
-    options += ["--max-steps", 1, "--stock", "--length", 60, "--overlap", 8, "--allow-no-answer"]
+    options += ["--max-steps", 1, "--stock", "--length", 60, "--overlap", 8, "--best-chunk", *how]
     run(question_answering, *options, "--predict", data, tmp_path / "found")
     (found,) = lines_of(tmp_path / "found")
-    assert found["start"] > 100 if lead > 0 else found["start"] is None
-    assert found["score"] == pytest.approx(torch.tensor(abs(lead)).sigmoid().item() ** 2)
+    assert found["start"] > 100 if chunk == "last" else found["start"] == (chunk and 0)
+    margin = -3.0 if chunk == "first" else abs(lead)
+    assert found["score"] == pytest.approx(torch.tensor(margin).sigmoid().item() ** 2, rel=1e-4)
 
 
 def test_a_reader_keeps_long_answers_and_none_from_its_training(files, tmp_path, capsys):
