@@ -23,6 +23,8 @@ WITHOUT_ANY_COMPILER = """
     model = lfattn.patch(tiny("roberta"), window=8)
     model(**tokens(100)).last_hidden_state.sum().backward()
     main(["info"])
+    with lfattn.use_backend("triton"):
+        main(["info"])
 """
 
 
@@ -30,7 +32,8 @@ def test_with_everything(capsys):
     main(["info"])
     printed = capsys.readouterr().out
     assert re.search(r"\| tvm +\| ready", printed)
-    assert "triton on cpu: The triton backend needs a GPU" in printed
+    assert re.search(r"\| triton +\| for GPUs", printed)
+    assert "triton on cpu" not in printed
     assert "torch.compile on the CPU: uses" in printed
     assert "With LFATTN_BACKEND=auto, the cpu uses tvm." in printed
 
@@ -38,13 +41,15 @@ def test_with_everything(capsys):
 def test_a_named_backend_that_cannot_serve(capsys, monkeypatch):
     monkeypatch.setenv("LFATTN_BACKEND", "triton")
     main(["info"])
-    assert "With LFATTN_BACKEND=triton, the cpu uses no backend" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "triton on cpu: The triton backend needs a GPU" in printed
+    assert "With LFATTN_BACKEND=triton, the cpu uses no backend" in printed
 
 
 @pytest.mark.sweep
 def test_without_tvm_triton_or_a_c_compiler():
     printed = run_python(WITHOUT_ANY_COMPILER, PATH="", CC="no-cc", CXX="no-c++")
-    assert re.findall(r"\| (\w+) +\| ready", printed) == ["chunks", "loop", "dense"]
+    assert re.findall(r"\| (\w+) +\| ready", printed) == ["chunks", "loop", "dense"] * 2
     assert "tvm on cpu: The tvm backend needs TVM, which is not installed. Run pip" in printed
     assert "triton on cpu: The triton backend needs Triton, which is not installed" in printed
     assert "needs a C++ compiler, and found none" in printed
@@ -113,6 +118,7 @@ def test_unpatched_folders(info, tmp_path):
     printed = info(saved(tiny("bert"), tmp_path / "bert"))
     assert "BertModel, not saved patched\nbert, not patched, up to 66 tokens" in printed
     assert "Truncation: at 66 tokens, by tokenizer_config.json" in printed
+    assert "\nmodernbert, not patched\n" in info(saved(tiny("modernbert"), tmp_path / "m"))
     assert "can't patch this 'fnet' model: it has no" in info(saved(tiny("fnet"), tmp_path / "f"))
 
 

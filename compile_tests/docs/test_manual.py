@@ -17,7 +17,10 @@ from compile_tests.support.tools import ROOT
 from examples.common import command
 from lfattn.tools import cli
 
-OTHERS_ERRORS = "is not supported|KeyError|valid JSON|size of tensor|Token indices|at dim|Cxx"
+OTHERS_ERRORS = (
+    "is not supported|LOAD REPORT|KeyError|valid JSON|size of tensor|Token indices|at dim"
+    "|too many dimensions|No module|Cxx"
+)
 
 
 def commands():

@@ -53,7 +53,7 @@ def as_text(layers: Sequence[BackendLayer]) -> str:
         key = name, window, "yes" if layer.on_op else "no", layer.note
         groups.setdefault(key, []).extend([int(parts[2])] if parts else [])
     rows = [[name, _ranges(numbers), *rest] for (name, *rest), numbers in groups.items()]
-    header = ["module", "N", "window", "on the op", "note"]
+    header = ["module", "layers", "window", "on the op", "note"]
     return f"{summary}\n{format_table([header, *rows])}" if rows else summary
 
 

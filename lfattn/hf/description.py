@@ -106,9 +106,13 @@ class Description:
         return "\n".join(lines)
 
     def _title(self) -> str:
-        limit = "any length" if self.max_length is None else f"up to {self.max_length} tokens"
         parts = [self.model_type, "patched" if self.patched else "not patched"]
-        parts.append(limit if self.reads_text else "its usual input sizes")
+        if not self.reads_text:
+            parts.append("its usual input sizes")
+        elif self.max_length is not None:
+            parts.append(f"up to {self.max_length} tokens")
+        elif self.patched:  # without a patch it may take any length, and still not read it well
+            parts.append("any length")
         if self.trained_length is not None:
             parts.append(f"trained length {self.trained_length}")
         if self.unpad:

@@ -27,13 +27,14 @@ _SENTENCE_CONFIG = "config_sentence_transformers.json"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Example: lfattn convert dslim/bert-base-NER long-ner"
     parser.add_argument("model", help="a name on the Hub, or a folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--onnx", action="store_true", help="also write model.onnx")
     add = parser.add_argument_group(
         "options of lfattn.patch",
         "You need no option to read long documents. A model that is already converted keeps "
-        "the settings that you leave out.",
+        "the settings that you leave out. The manual's page on patching explains each.",
     ).add_argument
     add("--max-length", type=_length, help="a number grows the position table (default: any)")
     add("--trained-length", type=int, help="the longest input that the model was trained on")

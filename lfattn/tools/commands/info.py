@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _show_backends() -> None:
     print(f"Python {platform.python_version()}", *map(version, _PACKAGES), sep=", ")
-    print(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    print(f"cpu: {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}")
     devices = [torch.device("cpu")]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         devices.append(accelerator)
@@ -52,6 +52,9 @@ def _show_backends() -> None:
     for name in selection.NAMES:
         rows.append([name])
         for device in devices:
+            if (name, device.type) == ("triton", "cpu") and selection.requested() != name:
+                rows[-1].append("for GPUs")  # so nothing about it needs mending
+                continue
             try:
                 _try(name, device)
             except BackendError as error:
