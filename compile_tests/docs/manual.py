@@ -30,7 +30,7 @@ def write_samples(folder):
     """The files that the pages ask their reader to bring."""
     texts = [f"{word} " * (60 * at + 1) for at, word in enumerate(WORDS)]
     rows = [f"{text},{at % 2}\n" for at, text in enumerate(texts)]
-    for name, part in (("train", rows[::3]), ("test", rows[-3:]), ("new", rows[:2])):
+    for name, part in (("train", rows[:12]), ("test", rows[12:]), ("new", rows[:2])):
         (folder / f"{name}.csv").write_text("".join(["text,label\n", *part]))
     for name in ("any.txt", "train.txt"):
         (folder / name).write_text(long_text()[:100_000], encoding="utf-8")

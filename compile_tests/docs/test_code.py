@@ -36,7 +36,9 @@ def test_the_code_runs(name, tmp_path):
 
 @pytest.mark.sweep
 def test_plain_trainer_trains_the_recipes_weights(tmp_path):
-    assert "Accuracy: " in follow("fine-tuning.md", tmp_path)
+    printed = follow("fine-tuning.md", tmp_path)
+    assert "Accuracy: " in printed
+    assert printed.count("'score'") == 1  # from the pipeline that loads the saved folder
     found, expected = (
         load_file(tmp_path / x / "model.safetensors") for x in ("classifier", "by-recipe")
     )
