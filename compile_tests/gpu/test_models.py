@@ -21,7 +21,7 @@ def batch(kind, config):
     position = torch.arange(int(lengths.max())).expand(len(lengths), -1)
     ids = torch.randint(7, VOCABULARY, position.shape)
     ids[position == 0], ids[position == lengths - 1] = FIRST, SEPARATOR
-    ids[position >= lengths] = config.pad_token_id
+    ids[position >= lengths] = config.pad_token_id or 0
     inputs = {"input_ids": ids, "attention_mask": (position < lengths).long()}
     if kind == "pair":
         ids[:, QUESTION] = SEPARATOR

@@ -21,6 +21,7 @@ TESTS = {
     "tests": [
         "compile_tests/gpu/test_runtime.py",
         "compile_tests/gpu/test_models.py",
+        "compile_tests/gpu/test_types.py",
         "compile_tests/semantics/test_properties.py",
         "compile_tests/semantics/test_diagonal_mm.py",
         "compile_tests/stress/test_edges.py",
