@@ -5,6 +5,9 @@ import tempfile
 
 # Test processes share the cores, so their idle threads must not spin. torch reads this on import.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# `Trainer` and pipelines would move to a GPU, where their seeds give other results.
+if "LFATTN_TEST_MODE" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
