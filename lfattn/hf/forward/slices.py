@@ -68,17 +68,17 @@ def is_eager_inference() -> bool:
 
 
 def _are_long(*arguments: object) -> bool:
-    """Whether this is eager inference on long (B, N) ids or (B, N, D) states."""
+    """Whether this is eager inference on long (B, N) ids or (B, N, D) states, of several slices."""
     if not is_eager_inference():
         return False
-    is_long = False
-    for x in arguments:
-        if isinstance(x, Tensor):
-            length = x.shape[1] if x.dim() == 2 + x.is_floating_point() else 0
-            is_long = length > _SLICED_FROM and can_read(x)
-            if not is_long:
-                break
-    return is_long
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if not all(x.dim() == 2 + x.is_floating_point() and x.shape[1] > _SLICED_FROM for x in tensors):
+        return False
+    return any(len(x) * x.shape[1] > _slice_for(x) for x in tensors) and all(map(can_read, tensors))
+
+
+def _slice_for(x: Tensor) -> int:
+    return _CPU_SLICE if x.is_cpu else _GPU_SLICE
 
 
 @subclass.optional(_are_long)
@@ -86,11 +86,11 @@ def in_slices(module: nn.Module, inputs: Inputs, stock: Stock) -> object:
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     if "position_ids" in stock.signature.names and "position_ids" not in tensors:
         return stock.run(inputs)  # each slice would count from the first position
+    if not _treats_tokens_alone(module):
+        return stock.run(inputs)
     shape = torch.broadcast_shapes(*(x.shape[:2] for x in tensors.values()))
     rows = [x.expand(*shape, *x.shape[2:]).flatten(0, 1)[None] for x in tensors.values()]
-    count = -(-shape.numel() // (_CPU_SLICE if rows[0].is_cpu else _GPU_SLICE))
-    if count < 2 or not _treats_tokens_alone(module):
-        return stock.run(inputs)
+    count = -(-shape.numel() // _slice_for(rows[0]))
     slices = zip(*(x.tensor_split(count, 1) for x in rows), strict=True)
     first, *others = (inputs | dict(zip(tensors, some, strict=True)) for some in slices)
     found: Tensor = stock.run(first)
