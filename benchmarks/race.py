@@ -92,11 +92,11 @@ def checked(field: Sequence[Entry]) -> list[Runner]:
         task = contender.task(workload)
         if task not in expected:
             torch.manual_seed(0)
-            expected = {task: _run("chunks", steps(ours("chunks"), task)["training"])}
+            expected = {task: run_seeded("chunks", steps(ours("chunks"), task)["training"])}
         try:
             torch.manual_seed(0)
             for which, step in steps(contender, task).items():
-                check(name, task, _run(contender.backend, step), expected[task])
+                check(name, task, run_seeded(contender.backend, step), expected[task])
                 runners.append(Runner(which, name, contender.backend, step))
         except Exception as error:
             if contender.name.startswith("lfattn") and not _declined(error):
@@ -137,7 +137,7 @@ def _declined(error: Exception) -> bool:
     return isinstance(error, CANNOT) and not isinstance(error, BrokenBackendError)
 
 
-def _run(backend: str, step: Step) -> Sequence[Tensor]:
+def run_seeded(backend: str, step: Step) -> Sequence[Tensor]:
     torch.manual_seed(1)
     with lfattn.use_backend(backend):
         return step()

@@ -140,18 +140,20 @@ def test_a_rehearsal_without_tvm_passes_and_says_what_did_not_run(tmp_path):
 
 
 @pytest.mark.parametrize("arch", [90, "gfx942"])
-def test_tuning_prints_source_and_keeps_todays_tiles_unless_clearly_beaten(arch):
-    field = tune.candidates(arch)
+@pytest.mark.parametrize("name", tune.WORKLOADS)
+def test_tuning_prints_source_and_keeps_todays_tiles_unless_clearly_beaten(arch, name):
+    workload = tune.WORKLOADS[name]
+    field, key = tune.candidates(arch, [workload]), tune.key(arch, workload)
     today = {x.kernel: x.tiles for x in field[:3]}
-    assert today == {x: tiles.tiles_for(x, arch, 2, 64) for x in tune.KERNELS}
+    assert today == {x: tiles.tiles_for(x, *key) for x in tune.KERNELS}
     last = {x.kernel: x for x in field}
     seconds = dict.fromkeys(field, 1.0) | {last["forward"]: 0.9, last["backward_key"]: 0.99}
-    printed = eval(f"{{{tune.entry(arch, seconds)}}}", {"Tiles": tiles.Tiles})
-    assert printed == {arch: today | {"forward": last["forward"].tiles}}
+    printed = eval(f"{{{tune.entry(arch, workload, seconds)}}}", {"Tiles": tiles.Tiles})
+    assert printed == {key: today | {"forward": last["forward"].tiles}}
 
 
 def test_tuning_times_no_tiles_that_are_wrong(monkeypatch):
-    right = tune.Candidate("forward", tiles.Tiles(32, 16, 4, 1, 16))
+    right = tune.Candidate(TINY, "forward", tiles.Tiles(32, 16, 4, 1, 16))
     wrong = right._replace(tiles=right.tiles._replace(tile_m=16))
     passes = tune.race.steps(contenders.ours("triton"), TINY)
 
@@ -161,5 +163,5 @@ def test_tuning_times_no_tiles_that_are_wrong(monkeypatch):
 
     monkeypatch.setattr(tune.race, "steps", lambda *_: passes | {"forward": forward})
     with gpu_stand_ins(rehearse=True):
-        seconds, rejected = tune.time_all([right, wrong], 90, TINY, 1, float("inf"))
+        seconds, rejected = tune.time_all([right, wrong], 1, float("inf"))
     assert (list(seconds), rejected) == ([right], [wrong])
