@@ -75,24 +75,30 @@ def current(arch: Arch, workload: Workload, kernel: Kernel) -> Candidate:
 
 def candidates(arch: Arch, workloads: Iterable[Workload]) -> list[Candidate]:
     """Today's tiles first, then those that differ least from them, in case time runs out."""
-    ranked = []
+    ranked: list[tuple[int, Candidate]] = []
     for workload, kernel in itertools.product(workloads, KERNELS):
-        today = current(arch, workload, kernel)
-        m, n, warps, stages, narrow, cap = today.tiles
-        # Rows, warps and a cap on registers. On an NVIDIA multiprocessor, a cap of 168 makes room
-        # for twelve warps, and one of 128 for sixteen.
-        programs = [(m, warps, cap), (64, 4, None), (128, 8, None)]
-        programs += [(64, 8, None)] if workload.size > 128 else []
-        programs += [] if isinstance(arch, str) else [(64, 4, 168), (64, 4, 128), (128, 8, 128)]
-        widths = {n, 32, 64, 128 if kernel == "forward" else 16}
-        for choice in itertools.product(dict.fromkeys(programs), sorted(widths), (1, 2, 3)):
-            program, width, depth = choice
-            tiles = Tiles(program[0], width, program[1], depth, narrow, program[2])
-            changes = sum(a != b for a, b in zip(choice, (programs[0], n, stages), strict=True))
-            candidate = today._replace(tiles=tiles)
-            if not changes or _may_fit(candidate):
-                ranked.append((changes + (depth == 1 != stages), candidate))
+        ranked += _variations(arch, current(arch, workload, kernel))
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _variations(arch: Arch, today: Candidate) -> Iterator[tuple[int, Candidate]]:
+    """Each with its distance from today's tiles, which are among them."""
+    old = today.tiles
+    # Rows, warps and a cap on registers. On an NVIDIA multiprocessor, a cap of 168 makes room for
+    # twelve warps, and one of 128 for sixteen.
+    own = old.tile_m, old.num_warps, old.max_registers
+    programs = [own, (64, 4, None), (128, 8, None)]
+    programs += [(64, 8, None)] if today.workload.size > 128 else []
+    programs += [] if isinstance(arch, str) else [(64, 4, 168), (64, 4, 128), (128, 8, 128)]
+    widths = sorted({old.tile_n, 32, 64, 128 if today.kernel == "forward" else 16})
+    for program, width, stages in itertools.product(dict.fromkeys(programs), widths, (1, 2, 3)):
+        rows, warps, cap = program
+        candidate = today._replace(tiles=Tiles(rows, width, warps, stages, old.tile_global, cap))
+        distance = (program != own) + (width != old.tile_n)
+        if stages != old.num_stages:
+            distance += 2 if stages == 1 else 1  # one stage turns the pipelining off
+        if candidate == today or _may_fit(candidate):
+            yield distance, candidate
 
 
 def _may_fit(candidate: Candidate) -> bool:

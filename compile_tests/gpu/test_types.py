@@ -30,7 +30,7 @@ def _exact_convolutions():
 def outcome(encoder, inputs, device):
     """The first example's output, since it has no padding, and the weights' gradients."""
     result = encoder(**each(lambda x: x.clone().to(device), inputs))
-    out = next(iter(tensors_in(result.to_tuple() if hasattr(result, "to_tuple") else result)))[0]
+    out = next(tensors_in(result))[0]
     weights = [x for x in encoder.parameters() if x.requires_grad]
     grads = torch.autograd.grad(out.sin().sum(), weights, allow_unused=True, materialize_grads=True)
     return out.cpu(), torch.cat([x.flatten() for x in grads]).cpu()
