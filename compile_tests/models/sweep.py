@@ -87,7 +87,8 @@ def outcome(model, inputs, real):
 
 
 def distance(found, expected):
-    return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+    each = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+    return float(torch.stack(each).max())  # Python's max would drop a NaN
 
 
 def compile_whole(encoder, inputs):
