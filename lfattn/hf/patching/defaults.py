@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from lfattn.core.checks import MAX_LENGTH
 from lfattn.hf.patching import layers, readings
 from lfattn.hf.patching.probe import Findings
-from lfattn.hf.patching.target import Target
+from lfattn.hf.patching.target import FOREIGN_FORWARD, Target
 from lfattn.hf.state.settings import ANY, OPTIONS, USUAL_LENGTH, Settings
 from lfattn.hf.surgery.subclass import Inputs
 
@@ -200,7 +200,7 @@ def _check_size(target: Target, settings: Settings, trial: Findings) -> None:
 
 def against_overlap(target: Target, settings: Settings) -> str | None:
     if target.signature.is_foreign:
-        return "its forward is not transformers' own, and may change the mask or the tokens"
+        return FOREIGN_FORWARD
     if target.family.appends:
         return target.family.appends
     planned = layers.planned(settings, target.own_windows(), target.heads)

@@ -14,7 +14,7 @@ from lfattn.hf.forward import slices, waveforms
 from lfattn.hf.forward.encoder import around_encoder
 from lfattn.hf.forward.heads import KEYWORDS, around_head
 from lfattn.hf.patching import entries, layers, state_dicts
-from lfattn.hf.patching.target import Target
+from lfattn.hf.patching.target import FOREIGN_FORWARD, Target
 from lfattn.hf.state.patched import LAYERS, SHARDING, STATE, State
 from lfattn.hf.state.settings import Settings
 from lfattn.hf.surgery import config_view, offload, subclass
@@ -144,7 +144,7 @@ class PatchPlan:
         if not _pools_first(target):
             reason = "its heads don't read the first token of a text"
         elif target.signature.is_foreign:
-            reason = "its forward is not transformers' own, and may change the mask or the tokens"
+            reason = FOREIGN_FORWARD
         if self.settings.pooling == "mean" and reason is not None:
             raise target.refusal(f'pooling="mean" can\'t be honoured, as {reason}. Leave it out')
 
@@ -170,7 +170,7 @@ class PatchPlan:
         if not target.family.text:
             reason = "it takes no padded text"
         elif target.signature.is_foreign:
-            reason = "its forward is not transformers' own, and may change the mask or the tokens"
+            reason = FOREIGN_FORWARD
         elif any(x.pattern is not None and x.pattern.block > 1 for x in self.layers):
             reason = "with block=, the blocks' edges would move with the padding"
         elif getattr(target.config, "chunk_size_feed_forward", 0):

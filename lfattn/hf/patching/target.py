@@ -23,6 +23,7 @@ _INPUTS = {"input_ids", "past_values", "pixel_values", "pixel_values_videos", *_
 # The general route for text reads the first of these.
 _WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
 _FOR_DECODERS = 'For a decoder with a window, attn_implementation="lfattn" gives its outputs faster'
+FOREIGN_FORWARD = "its forward is not transformers' own, and may change the mask or the tokens"
 
 
 class DecoderError(UnsupportedModelError):
