@@ -68,6 +68,16 @@ def test_each_document_goes_by_its_own_length(unpad):
         assert_close(run(**packed)[0][0], torch.cat(alone), **CLOSE)
 
 
+@torch.no_grad()
+def test_the_heads_are_merged_with_no_copy():
+    model, (inputs, _) = lfattn.patch(tiny("bert"), balance=True), encode("bert", 6, 100)
+    model(**inputs)  # builds the kernel
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(**inputs)
+    cloned = [x.input_shapes[0] for x in profile.events() if x.name == "aten::clone"]
+    assert [1, 109, 4, 8] not in cloned
+
+
 def test_it_is_checked_and_saved(tmp_path):
     for model_type, options in (("bert", {"window": 8}), ("modernbert", {}), ("vit", {})):
         with pytest.raises(ValueError, match="balance=True is for"):

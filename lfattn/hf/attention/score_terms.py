@@ -25,4 +25,7 @@ def added(call: Call, of_query: Tensor, of_key: Tensor) -> Call:
 
 
 def _widened(x: Tensor, by_token: Tensor, extra: int) -> Tensor:
-    return torch.cat([x, by_token.to(x)[:, None, :, None].expand(*x.shape[:3], extra)], 3)
+    """Stored token by token. The output follows, so the model merges its heads with no copy."""
+    x = x.transpose(1, 2)
+    columns = by_token.to(x)[:, :, None, None].expand(*x.shape[:3], extra)
+    return torch.cat([x, columns], 3).transpose(1, 2)
