@@ -54,6 +54,8 @@ def swept(*values):
         swept(
             "bert", {"trained_length": 32, "balance": True, "max_length": "any"}, ["token_type_ids"]
         ),
+        swept("bert", {"trained_length": 32, "pooling": "mean"}, []),
+        swept("roberta", {"window": 8, "pooling": "mean"}, ["seq_idx"]),
         swept("marian", {"max_length": "any"}, []),
         swept("distilbert", {"window": 8, "global_projections": True}, []),
         swept("deberta-v2", {"window": 8, "dilation": [1, 1, 2, 3]}, GIVEN),
