@@ -97,7 +97,8 @@ def run(name: str, document: str, questions: Mapping[str, str | None]) -> None:
     print(f"\n{format_table([['', 'seconds for each question'], *rows])}")
     print(
         "\nThe only change for lfattn was lfattn.patch(model, tokenizer=tokenizer).\n"
-        "docs/results.md scores the three ways on more questions, and on other tasks."
+        "docs/results.md scores the three ways on more questions, and on other tasks.\n"
+        "docs/speed.md shows how to go faster on a CPU."
     )
 
 
