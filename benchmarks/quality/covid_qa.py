@@ -22,7 +22,7 @@ from benchmarks.quality.task import CHUNKS, Output
 from examples.common.text import read_text
 from examples.question_answering import LONGEST_ANSWER, scores
 
-_SHORTEST_PASSAGE, _AFTER_ANSWER = 300, 100  # tokens
+_SHORTEST_PASSAGE, _AFTER_ANSWER, _PARAGRAPH = 300, 100, 150  # tokens
 
 
 class _Question(NamedTuple):
@@ -95,7 +95,10 @@ class Papers(CovidQA[tuple[float, float]]):
 
 
 class Passages(CovidQA[list[float]], Reranking):
-    """Of three passages from one paper, each of any length up to the limit, one has the answer."""
+    """Of three passages from one paper, each of any length up to the limit, one has the answer.
+
+    A fourth is a paragraph without it, which wins if scores fall with the length.
+    """
 
     ITEMS = "1000x50 2000x50 4000x20"
 
@@ -107,7 +110,7 @@ class Passages(CovidQA[list[float]], Reranking):
         size, *others = (chance.randint(min(_SHORTEST_PASSAGE, longest), longest) for _ in range(3))
         start = max(bisect.bisect(tokens, asked.start) - chance.randint(1, size - _AFTER_ANSWER), 0)
         spans = [(start, start + size)]
-        for size in others:
+        for size in (*others, _PARAGRAPH):
             starts = range(0, len(tokens) - size, 10)
             free = [x for x in starts if all(x + size <= a or x >= b for a, b in spans)]
             if not free:
@@ -118,9 +121,10 @@ class Passages(CovidQA[list[float]], Reranking):
         return asked.text, [asked.paper[ends[a] : ends[min(b, len(tokens))]] for a, b in spans]
 
     def details(self, name: str, outputs: dict[str, Sequence[Any]]) -> dict[str, float]:
-        """Also how far the right passage's score is ahead of the best wrong one's."""
+        """Also the right passage's score, and how far it is ahead of the best wrong one's."""
+        right = statistics.fmean(x[0] for x in outputs[name])
         lead = statistics.fmean(x[0] - max(x[1:]) for x in outputs[name])
-        return super().details(name, outputs) | {"lead": lead}
+        return super().details(name, outputs) | {"right one's score": right, "lead": lead}
 
 
 class Search(CovidQA[Tensor], Retrieval):

@@ -45,7 +45,7 @@ class Reading(Task[str]):
     HEAD = AutoModelForQuestionAnswering
     METRIC = "exact match"
     TRAINED_LENGTH, HAS_OVERLAP = 384, True
-    PERIODS, BALANCES = (256, 384, 512), (False, True)
+    PERIODS, BALANCES = (256, 384, 512), (0, 0.5, 1)
 
     @property
     def stock_limit(self) -> int:

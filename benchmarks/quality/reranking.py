@@ -14,7 +14,7 @@ class Reranking(Task[list[float]]):
     MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
     HEAD = AutoModelForSequenceClassification
     METRIC = "right passage first"
-    TRAINED_LENGTH, BALANCES = 512, (False, True)
+    TRAINED_LENGTH, BALANCES = 512, (0, 0.5, 1)
 
     def make_items(self) -> None:
         self.items = []

@@ -59,7 +59,7 @@ class ZeroShot(Sentiment):
     """As the zero-shot pipeline asks: the review comes first, and a claim about it last."""
 
     MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
-    BALANCES, ITEMS = (False, True), "1024x60 2048x40"
+    BALANCES, ITEMS = (0, 1), "1024x60 2048x40"
     CLAIMS = ("This review is negative.", "This review is positive.")
 
     def _log_odds(self, model: PreTrainedModel, item: int, **options: object) -> float:

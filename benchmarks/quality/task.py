@@ -30,7 +30,7 @@ class Task(abc.ABC, Generic[Output]):
     METRIC: ClassVar[str]
     TRAINED_LENGTH: ClassVar[int]
     PERIODS: ClassVar[tuple[int, ...]] = (128, 256, 512)  # the candidates for the default
-    BALANCES: ClassVar[tuple[bool, ...]] = (False,)
+    BALANCES: ClassVar[tuple[float, ...]] = (0,)
     HAS_OVERLAP: ClassVar[bool] = False
 
     def __init__(self, words: list[str], lengths: Sequence[int], seed: int) -> None:
@@ -72,7 +72,7 @@ class Task(abc.ABC, Generic[Output]):
     def periods(self) -> dict[str, Method[Output]]:
         """The candidates for this head's period of the positions, and its balance."""
         return {CHUNKS: self.read_in_chunks} | {
-            f"period {period}{', balanced' * balance}": self.patched(
+            f"period {period}" + (f", balance {balance}" if balance else ""): self.patched(
                 full_length=max(self.stock_limit, period),
                 trained_length=period,
                 overlap=period // 8 * self.HAS_OVERLAP,

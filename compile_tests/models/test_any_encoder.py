@@ -280,7 +280,7 @@ def test_layoutlmv3_reads_a_short_page_as_stock_beside_a_long_one():
     assert_close(torch.cat([found[:30], found[150:]]), expected, **CLOSE)
     with pytest.raises(ValueError, match="can't share one image"):
         model(**inputs, seq_idx=torch.arange(150).expand(2, 150) // 50)
-    with pytest.raises(ValueError, match="balance=True is for"):
+    with pytest.raises(ValueError, match="balance is for"):
         lfattn.patch(model, balance=True)
     with pytest.warns(UserWarning, match="overlap=0, since an image's patches"):
         lfattn.patch(model, trained_length=32)

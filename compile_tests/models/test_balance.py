@@ -5,13 +5,16 @@ import math
 
 import pytest
 import torch
+from sentence_transformers import CrossEncoder
 from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification as Classifier
 
 import lfattn
 from compile_tests.models import sweep
 from compile_tests.models.test_answers import CLOSE, encode
 from compile_tests.support.internals import Target
 from compile_tests.support.models import pair_mask, saved, tiny
+from compile_tests.support.tools import long_text
 from lfattn.tools import cli
 
 
@@ -27,17 +30,20 @@ def test_with_equal_scores_each_row_gives_the_question_its_trained_share(length,
     assert_close(weights[..., :question].sum(3), torch.full((1, 4, length), question / 40))
 
 
-@pytest.mark.parametrize("model_type", ["bert", "mpnet", "deberta-v2", "t5"])
-def test_outputs_and_gradients_are_stocks_under_that_bias(model_type):
+@pytest.mark.parametrize(
+    "model_type, balance",
+    [("bert", True), ("bert", 0.5), ("mpnet", True), ("deberta-v2", True), ("t5", True)],
+)
+def test_outputs_and_gradients_are_stocks_under_that_bias(model_type, balance):
     stock = tiny(model_type, implementation="eager", max_position_embeddings=120)
     model = lfattn.patch(
-        copy.deepcopy(stock), max_length=1, trained_length=40, balance=True, overlap=0
+        copy.deepcopy(stock), max_length=1, trained_length=40, balance=balance, overlap=0
     )
     inputs, real = {"input_ids": torch.randint(7, 99, (1, 90))}, torch.ones(1, 90, dtype=torch.bool)
     inputs["attention_mask"], is_global = real.long(), (torch.arange(90) < 5)[None]
     mask = pair_mask(real, lfattn.describe(model).layers[0].window[0], is_global)
     for row in mask[0, 0]:
-        row[:5] += math.log(int((row[5:] == 0).sum()) / 35)
+        row[:5] += balance * math.log(int((row[5:] == 0).sum()) / 35)
     places, tables = {}, Target(stock).tables
     if tables.is_absolute:
         places["position_ids"] = (
@@ -80,7 +86,7 @@ def test_the_heads_are_merged_with_no_copy():
 
 def test_it_is_checked_and_saved(tmp_path):
     for model_type, options in (("bert", {"window": 8}), ("modernbert", {}), ("vit", {})):
-        with pytest.raises(ValueError, match="balance=True is for"):
+        with pytest.raises(ValueError, match="balance is for"):
             lfattn.patch(tiny(model_type), balance=True, **options)
     cli.main(["convert", saved(tiny("bert"), tmp_path / "a"), str(tmp_path / "b"), "--balance"])
     model, (inputs, _) = lfattn.from_pretrained(tmp_path / "b"), encode("bert", 6, 100)
@@ -89,3 +95,29 @@ def test_it_is_checked_and_saved(tmp_path):
     assert not torch.allclose(
         model(**inputs)[0], lfattn.patch(tiny("bert"))(**inputs)[0], atol=0.01
     )
+
+
+@pytest.mark.parametrize("balance", [-0.1, 1.5, math.nan, "half"])
+def test_a_strength_out_of_range_is_refused(balance):
+    with pytest.raises((TypeError, ValueError), match="balance must be"):
+        lfattn.patch(tiny("bert"), balance=balance)
+
+
+@pytest.mark.parametrize("balance", [0.25, True])
+def test_a_saved_ranker_keeps_its_strength_when_it_is_patched_again(balance, tmp_path):
+    stock, (inputs, _) = tiny("bert", Classifier, num_labels=1), encode("bert", 6, 100)
+    model = lfattn.patch(stock, balance=balance)
+    loaded = lfattn.patch(lfattn.from_pretrained(saved(model, tmp_path)))
+    assert lfattn.describe(loaded).balance == balance
+    assert_close(loaded(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("characters", [2500, 5000])
+def test_a_long_passage_with_the_answer_outranks_a_short_one_without(characters):
+    ranker = lfattn.patch(CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2"))
+    filler = long_text()[:characters]
+    answer = "Clara Voss designed the Ostrey lighthouse. "
+    passages = ["A lighthouse is a tower that guides ships.", filler, answer + filler]
+    ranked = ranker.rank("Who designed the Ostrey lighthouse?", passages)
+    assert [x["corpus_id"] for x in ranked] == [2, 0, 1]

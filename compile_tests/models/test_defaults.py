@@ -25,7 +25,7 @@ def head(task, model_type="bert", **changes):
     [
         ("TokenClassification", 2, 128, 128, 16, False),
         ("QuestionAnswering", 2, 384, 256, 48, True),
-        ("SequenceClassification", 1, 256, 170, 0, True),
+        ("SequenceClassification", 1, 256, 170, 0, 0.5),
         ("SequenceClassification", 2, 256, 170, 0, False),
         ("MaskedLM", 2, 512, 512, 0, False),
     ],

@@ -35,7 +35,7 @@ def patch(
     full_length: int | None = None,
     trained_length: int | None = None,
     overlap: int | None = None,
-    balance: bool | None = None,
+    balance: bool | float | None = None,
     unpad: bool | None = None,
     pooling: Literal["first", "mean"] | None = None,
     tokenizer: object = None,
@@ -68,7 +68,7 @@ def patch(
         overlap: how many tokens are read twice where the positions start again, so that none
             lacks its neighbours. At most a quarter of `trained_length`.
         balance: in a long document, keep the question's share of attention what it was at the
-            trained length.
+            trained length. A number from 0 to 1 goes that part of the way, and `True` is 1.
         unpad: skip padding in training and in compiled code too. The outputs at real tokens are
             the same.
         pooling: with `"mean"`, each document's first token has the mean of all its tokens as its

@@ -62,7 +62,7 @@ class Description:
         unpad: whether padding is skipped in training too.
         is_sharded: whether `shard_sequence` has been applied.
         overlap: how many tokens are read twice where the positions start again.
-        balance: whether global tokens keep their trained share of attention.
+        balance: how far, from 0 to 1, global tokens keep their trained share of attention.
         reads_text: false for a model of images, sound or series.
         period: in a long input, the positions start again before they reach this.
         backend_layers: with `attn_implementation="lfattn"`, which layers run on the op.
@@ -79,7 +79,7 @@ class Description:
     unpad: bool = False
     is_sharded: bool = False
     overlap: int = 0
-    balance: bool = False
+    balance: bool | float = False
     reads_text: bool = True
     period: int | None = None
     backend_layers: tuple[BackendLayer, ...] | None = None
@@ -98,9 +98,12 @@ class Description:
         lines.append(_table(self.layers))
         if self.period:
             overlap = f", with an overlap of {self.overlap}" if self.overlap else ""
-            lines.append(f"Positions start again before {self.period}{overlap}.")
+            lines.append(f"Positions repeat every {self.period} tokens at most{overlap}.")
         if self.balance:
-            lines.append("Global tokens keep their trained share of attention.")
+            kept = "keep" if self.balance == 1 else "partly keep"
+            lines.append(
+                f"Global tokens {kept} their trained share of attention (balance={self.balance})."
+            )
         if self.pooling == "mean":
             lines.append("The first token's output is the mean of its document's.")
         return "\n".join(lines)

@@ -138,7 +138,7 @@ def objection(target: Target) -> str | None:
     if target.settings().pooling == "mean":
         return 'pooling="mean" is not served across ranks. Patch it with pooling="first"'
     if target.settings().balance and "balance" in target.settings().asked:
-        return "balance=True is not served across ranks. Patch it without"
+        return f"balance={target.settings().balance} is not served across ranks. Patch it without"
     if "position_ids" not in forward.names and (target.tables.tables or target.tables.generated):
         return "it takes no position_ids, so every slice would start at position 0"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):

@@ -2,7 +2,7 @@
 
 There, a row saw the question beside one trained length of text. In a long document the question's
 own rows see far more text, and the others less. Adding the log of that ratio to the scores of the
-global keys evens this out.
+global keys evens this out. A balance of less than 1 adds that part of it.
 """
 
 import torch
@@ -32,7 +32,7 @@ def log_ratios(masks: Masks, settings: Settings) -> Tensor | None:
     last = torch.where(is_global, end, torch.minimum(index + reach, end))
     seen = count(documents.real & ~is_global, first, last).clamp(min=1)
     usual = (trained - count(documents.real & is_global, start, end)).clamp(min=trained // 4 + 1)
-    return (seen / usual).log() * (end - start >= settings.full_length)
+    return float(settings.balance) * (seen / usual).log() * (end - start >= settings.full_length)
 
 
 def balanced(call: Call, ratios: Tensor) -> Call:

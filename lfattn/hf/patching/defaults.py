@@ -117,7 +117,8 @@ def _completed(
     if is_bare_text and trained is None and has_period:
         period = found["trained_length"] = min(reading.period or stock, stock)
         found["overlap"] = period // 8 * reading.has_overlap
-    found["balance"] = is_bare_text and reading.balance and _can_balance(target)
+    has_balance = is_bare_text and reading.balance and _can_balance(target)
+    found["balance"] = has_balance and reading.balance
     if "window" not in given:
         # A pretrained encoder has seen every distance, and does best with the widest window.
         is_tuned = trained or reading.period or around.limit

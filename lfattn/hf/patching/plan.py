@@ -221,7 +221,7 @@ class PatchPlan:
         has_short = self.settings.full_length and isinstance(self.settings.window, int)
         if self.settings.balance and not (has_short and self.target.can_balance):
             raise ValueError(
-                "balance=True is for a text model that was trained with full attention, and a "
+                "The balance is for a text model that was trained with full attention, and a "
                 "patch that keeps that for short documents. Leave out the pattern or balance."
             )
         size = getattr(self.target.config, "vocab_size", 0)

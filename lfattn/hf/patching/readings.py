@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 class Reading(NamedTuple):
     period: int | None = None  # of the positions. None for the length that stays stock
     has_overlap: bool = False  # for heads that read each token's own output
-    balance: bool = False
+    balance: float = False
 
 
 # Taggers and readers are tuned on inputs this short, and go wrong at later positions.
@@ -17,7 +17,9 @@ TAGGER = Reading(128, has_overlap=True)
 READER = Reading(384, has_overlap=True, balance=True)
 # A head that sums up the whole input does as well or better with half of BERT's positions.
 CLASSIFIER = Reading(256)
-RERANKER = CLASSIFIER._replace(balance=True)
+# Scores of passages of unlike lengths must compare. With no balance they rise with the length, and
+# with all of it they fall.
+RERANKER = CLASSIFIER._replace(balance=0.5)
 _SUM_UP = ("ForSequenceClassification", "ForMultipleChoice", "T5ForConditionalGeneration")
 
 

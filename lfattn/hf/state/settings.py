@@ -38,7 +38,7 @@ class Settings:
     every_layer: bool = False  # `window` also replaces the windows that layers were trained with
     unpad: bool = False
     overlap: int = 0  # tokens that are read twice at each restart of the positions
-    balance: bool = False  # global tokens keep the share of attention that they were trained with
+    balance: float = False  # how far, from 0 to 1, global tokens keep their trained share
     pooling: str = "first"  # what the first token's output is: its own, or its document's "mean"
     table_length: int | None = None  # of a position table that stays shorter than `max_length`
     is_sinusoid: bool = False  # that table. A model is patched before its weights are loaded
@@ -62,6 +62,7 @@ class Settings:
         for name in ("max_length", "trained_length", "full_length", "stock_length", "table_length"):
             plain[name] = _length(name, getattr(self, name))
         plain["overlap"] = _overlap(self.overlap, self.trained_length)
+        plain["balance"] = _balance(self.balance)
         plain["class_tokens"] = tuple(as_integer("class_tokens", x) for x in self.class_tokens)
         plain["asked"] = tuple(name for name in OPTIONS if name in self.asked)
         for name in ("separator", "separator_count", "tokenizer_length"):
@@ -135,6 +136,14 @@ def _overlap(value: object, trained_length: int | None) -> int:
             f"overlap must be from 0 to {most}, a quarter of trained_length, got {overlap}."
         )
     return overlap
+
+
+def _balance(value: object) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"balance must be True, False or a Python float, got {value!r}.")
+    if not 0 <= value <= 1:
+        raise ValueError(f"balance must be from 0 to 1, got {value}.")
+    return value
 
 
 def _plain(name: str, value: object) -> int | list[int]:
