@@ -3,11 +3,13 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification as Classifier
+from transformers import AutoModelForTokenClassification as Tagger
 
 import lfattn
 from compile_tests.models import sweep
@@ -103,13 +105,22 @@ def test_a_strength_out_of_range_is_refused(balance):
         lfattn.patch(tiny("bert"), balance=balance)
 
 
-@pytest.mark.parametrize("balance", [0.25, True])
+@pytest.mark.parametrize("balance", [np.float32(0.25), True])
 def test_a_saved_ranker_keeps_its_strength_when_it_is_patched_again(balance, tmp_path):
     stock, (inputs, _) = tiny("bert", Classifier, num_labels=1), encode("bert", 6, 100)
     model = lfattn.patch(stock, balance=balance)
     loaded = lfattn.patch(lfattn.from_pretrained(saved(model, tmp_path)))
     assert lfattn.describe(loaded).balance == balance
     assert_close(loaded(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    "head, labels, expected", [(Classifier, 1, 0.5), (Classifier, 3, False), (Tagger, 3, False)]
+)
+def test_a_ranker_gives_up_its_balance_under_a_new_head(head, labels, expected, tmp_path):
+    folder = saved(lfattn.patch(tiny("bert", Classifier, num_labels=1)), tmp_path)
+    model = head.from_pretrained(folder, num_labels=labels, ignore_mismatched_sizes=True)
+    assert lfattn.describe(lfattn.patch(model)).balance == expected
 
 
 @pytest.mark.sweep

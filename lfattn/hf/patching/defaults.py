@@ -81,7 +81,8 @@ def options(target: Target, task_models: Sequence[PreTrainedModel]) -> Inputs:
 
 def _changes(target: Target, asked: Inputs, given: Inputs, around: Surroundings) -> Inputs:
     """The defaults that the options, or a new head, change. The global tokens stay as they are."""
-    earlier = readings.earlier_reading([target.model, *around.task_models])
+    models = [target.model, *around.task_models]
+    earlier = readings.earlier_reading(models, bool(target.settings().balance))
     before = _completed(target, asked, around, earlier)
     after = _completed(target, asked | given, around)
     changes = {name: x for name, x in after.items() if x != before.get(name)}

@@ -29,11 +29,16 @@ def reading_for(models: Sequence[PreTrainedModel]) -> Reading:
     return _by_name(names, any(getattr(x.config, "num_labels", 0) == 1 for x in models))
 
 
-def earlier_reading(models: Sequence[PreTrainedModel]) -> Reading:
-    """That of the class that it was saved from, if it has been given a new head since."""
+def earlier_reading(models: Sequence[PreTrainedModel], has_balance: bool) -> Reading:
+    """That of the class that it was saved from, if it has been given a new head since.
+
+    A new head overwrites the number of labels, so only its balance shows that it was a ranker.
+    """
     now, saved = reading_for(models), models[0].config.architectures
-    is_new = saved and saved[0] not in (type(x).__name__ for x in models) and now != Reading()
-    return _by_name(saved or [], False) if is_new else now
+    if not saved or now == Reading():
+        return now
+    is_new = saved[0] not in (type(x).__name__ for x in models)
+    return _by_name(saved, has_balance) if is_new or has_balance else now
 
 
 def _by_name(classes: Sequence[str], has_one_output: bool) -> Reading:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -139,11 +140,11 @@ def _overlap(value: object, trained_length: int | None) -> int:
 
 
 def _balance(value: object) -> float:
-    if not isinstance(value, int | float):
-        raise TypeError(f"balance must be True, False or a Python float, got {value!r}.")
-    if not 0 <= value <= 1:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"balance must be True, False or a number, got {value!r}.")
+    if not 0 <= float(value) <= 1:
         raise ValueError(f"balance must be from 0 to 1, got {value}.")
-    return value
+    return value if isinstance(value, bool) else float(value)
 
 
 def _plain(name: str, value: object) -> int | list[int]:

@@ -42,7 +42,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--balance",
         action=argparse.BooleanOptionalAction,
-        help="keep a question's share of attention what it was in training",
+        help="keep all, or none, of a question's trained share of attention (rankers keep half)",
     )
     add("--window", type=int, help="how many neighbours a token sees, in short inputs too")
     add(
